@@ -1,0 +1,76 @@
+"""Reads and writes JSON files, within stated limits and without ever losing the old file."""
+
+import collections
+import json
+import os
+import pathlib
+import shutil
+import uuid
+from typing import Any
+
+from fnn.core.errors import ConfigError
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 150
+
+FilePath = str | os.PathLike[str]
+
+
+def read(path: FilePath) -> bytes:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the file: {error.strerror}") from error
+
+
+def parse(data: bytes | str) -> Any:
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"the config is larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        return json.loads(data, object_pairs_hook=unique)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise ConfigError(f"not valid JSON: {error}") from error
+
+
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict of the pairs. A repeated key is ambiguous, so it is refused."""
+    if len(result := dict(pairs)) < len(pairs):
+        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ConfigError(f"the key {key!r} appears more than once")
+    return result
+
+
+def check_depth(data: Any) -> None:
+    level = [data]
+    for _ in range(MAX_DEPTH + 1):
+        nodes = [node for node in level if isinstance(node, dict | list | tuple)]
+        level = [x for node in nodes for x in (node.values() if isinstance(node, dict) else node)]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> ConfigError:
+    return ConfigError(f"the config is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def write(path: FilePath, data: bytes) -> None:
+    """Replaces the file in one step, so that a failure leaves the old one whole."""
+    target = pathlib.Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,178 @@
+"""The immutable record behind layers, initializers, paddings and masks."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from fnn.core.errors import ConfigError, suggest
+from fnn.core.fields import FUNCTIONS, Mismatch, annotations, normalise
+
+LINE_WIDTH = 88
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Value:
+    """Subclassing gives a frozen dataclass that is checked, hashable and a leafless pytree."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=True)  # type: ignore[call-overload]
+        jax.tree_util.register_static(cls)
+        own_init = cls.__init__ is not Value.__init__
+        cls.__signature__ = None if own_init else _signature(cls)  # type: ignore[attr-defined]
+        for name in _fields(cls):
+            if not hasattr(cls, f"with_{name}"):
+                setattr(cls, f"with_{name}", functools.partialmethod(_with_field, name))
+
+    def __init__(self, /, *args: Any, **given: Any) -> None:
+        cls = type(self)
+        try:
+            if args:
+                known = {name: given[name] for name in given if name in _fields(cls)}
+                given |= _signature(cls).bind_partial(*args, **known).arguments
+        except TypeError as error:
+            raise ConfigError(f"{cls.__name__}{_outline(cls)}: {error}") from None
+        self._fill(given)
+
+    @classmethod
+    def _build(cls, given: Mapping[str, Any], stored: bool = False) -> Self:
+        """An instance from its fields, whatever arguments the constructor takes."""
+        self = object.__new__(cls)
+        self._fill(given, stored)
+        return self
+
+    def _fill(self, given: Mapping[str, Any], stored: bool = False) -> None:
+        title, hints = type(self).__name__, annotations(type(self))
+        for name in given.keys() - hints.keys():
+            raise ConfigError(f"{title} has no field {name!r}. {suggest(name, hints)}")
+        for name, field in _fields(type(self)).items():
+            if (value := given[name] if name in given else _default(field)) is dataclasses.MISSING:
+                raise ConfigError(f"{title} needs the field {name!r}")
+            try:
+                vars(self)[name] = normalise(value, hints[name], stored and name in given)
+            except ConfigError as error:
+                raise ConfigError(f"{title}.{name}: {error}") from None
+        try:
+            self.__post_init__()
+            self._finish()
+        except ConfigError as error:
+            raise ConfigError(f"{title}: {error}") from None
+
+    def __post_init__(self) -> None:
+        """Override to check the fields against each other; raise `ConfigError`."""
+
+    def _finish(self) -> None:
+        """Like `__post_init__`, but for base classes, so that layers need not call `super`."""
+
+    @classmethod
+    def _coerce(cls, value: Any) -> Self:
+        """The instance that a field's Python value stands for."""
+        if not isinstance(value, cls):
+            raise Mismatch(value, f"an instance of {cls.__name__}")
+        return value
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _fields(type(self))}
+
+    def replace(self, /, **changes: Any) -> Self:
+        """A copy with some fields changed. `with_<field>(value)` changes one."""
+        return self._build(self._values() | changes)
+
+    if TYPE_CHECKING:  # stands for the generated with_<field> methods
+
+        def __getattr__(self, name: str) -> Callable[[Any], Self]: ...
+
+    @functools.cached_property
+    def _identity(self) -> tuple[int, Any]:
+        key = _typed(tuple(self._values().values()))
+        return hash((type(self), key)), key
+
+    def __hash__(self) -> int:
+        return self._identity[0]
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(self) is type(other) and self._identity == other._identity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._build, (self._values(),)
+
+    def _source(self) -> str | tuple[str, list[Any], dict[str, Any]]:
+        """The expression that rebuilds this value: text, or a callee with its arguments."""
+        args, keywords = [], {}
+        for name, field in _fields(type(self)).items():
+            value, default = getattr(self, name), _default(field)
+            if default is dataclasses.MISSING and not field.kw_only:
+                args.append(value)
+            elif _typed(value) != _typed(default):
+                keywords[name] = value
+        return type(self).__name__, args, keywords
+
+    def __repr__(self) -> str:
+        return _render(self, 0)
+
+
+def _with_field(self: Value, name: str, value: Any) -> Value:
+    return self.replace(**{name: value})
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls)}
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(cls: type) -> inspect.Signature:
+    new, parameters = inspect.Parameter, []
+    for name, field in _fields(cls).items():
+        kind = new.KEYWORD_ONLY if field.kw_only else new.POSITIONAL_OR_KEYWORD
+        default = new.empty if _default(field) is dataclasses.MISSING else _default(field)
+        parameters.append(new(name, kind, default=default))
+    return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def _outline(cls: type) -> str:
+    names = [f"{name}=" if field.kw_only else name for name, field in _fields(cls).items()]
+    return f"({', '.join(names)})"
+
+
+def _typed(value: Any) -> Any:
+    """A key that tells 1, 1.0 and True apart, and in which the order of a mapping counts."""
+    if isinstance(value, Mapping):
+        return Mapping, _typed(tuple(value.items()))
+    return tuple(map(_typed, value)) if type(value) is tuple else (type(value), value)
+
+
+def registered_name(fn: Any) -> str | None:
+    return next((name for name, known in FUNCTIONS.items() if known is fn), None)
+
+
+def _render(value: Any, indent: int) -> str:
+    source = value._source() if isinstance(value, Value) else None
+    if isinstance(source, str):
+        return source
+    if source:
+        opening, closing = f"{source[0]}(", ")"
+        items = [("", arg) for arg in source[1]] + [(f"{k}=", v) for k, v in source[2].items()]
+    elif isinstance(value, Mapping):
+        opening, closing, items = "{", "}", [(f"{k!r}: ", v) for k, v in value.items()]
+    elif type(value) is tuple:
+        opening, closing, items = "(", ")", [("", item) for item in value]
+    elif isinstance(value, float) and not np.isfinite(value):
+        return f"float('{value}')"
+    else:
+        return repr(value.name if isinstance(value, np.dtype) else registered_name(value) or value)
+    texts = [label + _render(item, indent + 4) for label, item in items]
+    line = opening + ", ".join(texts) + "," * (opening == "(" and len(texts) == 1) + closing
+    if indent + len(line) <= LINE_WIDTH and "\n" not in line:
+        return line
+    margin = "\n" + " " * indent
+    return opening + "".join(f"{margin}    {text}," for text in texts) + margin + closing

@@ -1,0 +1,95 @@
+"""How convolutions and pools pad their input."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
+
+from fnn.core.errors import ConfigError
+from fnn.core.fields import Count, Mismatch, normalise, spelling
+from fnn.core.storable import Storable, variant
+
+
+class Padding(Storable, abstract=True):
+    """`Same`, `Valid` or `Explicit(...)`. A layer also takes "same", "valid" or the amounts.
+
+    `Explicit` takes one amount for every side, one per axis, or one per side: all the leading
+    sides and then all the trailing ones. `Same` gives `ceil(length / stride)` positions.
+    """
+
+    kind: Literal["Same", "Valid", "Explicit"]
+    sides: tuple[Count, ...] = ()
+
+    rank: ClassVar[int]
+    Same: ClassVar[Any]
+    Valid: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.Same, cls.Valid = cls("Same"), cls("Valid")
+
+    def __post_init__(self) -> None:
+        if len(self.sides) != (2 * self.rank if self.kind == "Explicit" else 0):
+            raise ConfigError(f"got {self.sides}, wanted one amount, one per axis or one per side")
+
+    @classmethod
+    def Explicit(cls, *amounts: int | Sequence[int]) -> Self:  # noqa: N802
+        """Padding by the given amounts."""
+        nested = len(amounts) == 1 and isinstance(amounts[0], list | tuple)
+        sides = normalise(amounts[0] if nested else amounts, tuple[Count, ...])
+        repeats = {1: 2 * cls.rank, cls.rank: 2}.get(len(sides), 1)
+        return cls("Explicit", sides * repeats)
+
+    def amounts(
+        self, lengths: Sequence[int], spans: Sequence[int], strides: Sequence[int]
+    ) -> tuple[tuple[int, int], ...]:
+        """`(before, after)` for each axis, given the lengths and the dilated kernel's spans."""
+        if self.kind == "Same":
+            axes = zip(lengths, spans, strides, strict=True)
+            totals = [max(span - 1 - (length - 1) % stride, 0) for length, span, stride in axes]
+            return tuple((total // 2, total - total // 2) for total in totals)
+        sides = self.sides or (0,) * 2 * self.rank
+        return tuple(zip(sides[: self.rank], sides[self.rank :], strict=True))
+
+    def _short_sides(self) -> tuple[int, ...]:
+        before, after = self.sides[: self.rank], self.sides[self.rank :]
+        return before if before == after else self.sides
+
+    @classmethod
+    def _coerce(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, int | list | tuple):
+            return cls.Explicit(value)
+        if isinstance(value, str) and value.lower() in ("same", "valid"):
+            return getattr(cls, value.capitalize())
+        raise Mismatch(value, f'"same", "valid", the amounts, or a {cls.__name__}')
+
+    def _encode(self, per_side: bool) -> Any:
+        sides = self.sides if per_side and self.rank < 3 else self._short_sides()
+        return {"Explicit": sides[0] if len(sides) == 1 else list(sides)} if sides else self.kind
+
+    _struct = _encode
+
+    @classmethod
+    def _decode(cls, data: Any) -> Self:
+        tag, payload = variant(data)
+        return cls.Explicit(payload) if spelling(tag, ["Explicit"]) == "Explicit" else cls._coerce(data)
+
+    def _source(self) -> Any:
+        name = f"{type(self).__name__}.{self.kind}"
+        return (name, list(self._short_sides()), {}) if self.sides else name
+
+
+class PaddingConfig1d(Padding):
+    """`Same`, `Valid`, `Explicit(n)` or `Explicit(left, right)`."""
+
+    rank = 1
+
+
+class PaddingConfig2d(Padding):
+    """`Same`, `Valid`, `Explicit(n)`, `Explicit(h, w)` or `Explicit(top, left, bottom, right)`."""
+
+    rank = 2
+
+
+#: What a layer's `padding` field takes. It always holds a `Padding` afterwards.
+Shorthand = str | int | Sequence[int]

@@ -1,0 +1,1 @@
+"""Functions on arrays: each op's plain definition, and its tuned path where that wins."""

@@ -1,0 +1,206 @@
+"""Attention in blocks, for a CPU.
+
+Wins because a block of scores stays in the cache, hidden keys are skipped, and the backward pass
+recomputes each block from its log-sum-exp, so that memory grows linearly with the length.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fnn.ops import dropout
+from fnn.ops.attention import Context, Pattern, exponentials, hide, plain
+from fnn.ops.numerics import widen
+from fnn.ops.tuning import Tuned
+
+MIN_SCORES = 2**19  # fewer than these fit in the cache at once
+MIN_QUERIES = 16  # decoding reads each key once anyway
+BLOCK_SCORES = 2**18
+BLOCK_ROWS = 256
+MAX_BANDS = 4  # each is compiled separately
+
+
+def attention(
+    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, context: Context
+) -> jax.Array:
+    """`attention.plain`, by the best path. What a hidden key holds reaches no output."""
+    if context.hidden_keys is not None:
+        key, value = (jnp.where(context.hidden_keys[..., None, None], 0, x) for x in (key, value))
+    scores = math.prod(query.shape[:-1]) * key.shape[-3]
+    large = isinstance(scores, int) and scores >= MIN_SCORES and query.shape[-3] >= MIN_QUERIES
+    return (_tuned if large else plain)(pattern, query, key, value, context)
+
+
+class _Band(NamedTuple):
+    """`count` blocks of `rows` queries, from `start` on. Each needs at most `keys` keys."""
+
+    start: int
+    rows: int
+    count: int
+    keys: int
+
+
+def _bands(pattern: Pattern, queries: int, keys: int) -> Iterator[_Band]:
+    offset = max(keys - queries, 0)
+    reach = pattern.window if pattern.contiguous and pattern.block is None else None
+    rows = BLOCK_ROWS if pattern.causal else max(BLOCK_ROWS, BLOCK_SCORES // keys)
+    blocks, rest = divmod(queries, rows)
+    per_band = -(-blocks // MAX_BANDS) if pattern.causal and reach is None else blocks
+    plan = [(b * rows, rows, min(per_band, blocks - b)) for b in range(0, blocks, per_band or 1)]
+    for start, size, count in plan + [(blocks * rows, rest, 1)] * (rest > 0):
+        seen = min(start + size * count + offset, keys) if pattern.causal else keys
+        yield _Band(start, size, count, seen if reach is None else min(seen, size + reach))
+
+
+class _Block(NamedTuple):
+    """Some queries and keys of the heads in hand, with the context that goes with them."""
+
+    row: Any
+    column: Any
+    band: _Band
+    context: Context
+    first_rows: jax.Array  # [n, heads]: where each head starts among the rows of the dropout mask
+
+    def rows(self, x: jax.Array, axis: int = -2) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(x, self.row, self.band.rows, axis % x.ndim)
+
+    def columns(self, x: jax.Array, axis: int = -2) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(x, self.column, self.band.keys, axis % x.ndim)
+
+    def scores(self, pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
+        query_positions, key_positions, keys, pairs, _, _ = self.context
+        context = Context(
+            self.rows(query_positions, -1),
+            self.columns(key_positions, -1),
+            None if keys is None else self.columns(keys, -1),
+            None if pairs is None else self.columns(self.rows(pairs), -1),
+        )
+        scores = jnp.einsum("nhqd,nkd->nhqk", self.rows(query), self.columns(key))
+        return hide(pattern, context, scores)
+
+    def drop(self, x: jax.Array) -> jax.Array:
+        seed, prob = self.context.seed, self.context.prob
+        if seed is None or prob is None:
+            return x
+        rows = jnp.uint32(self.row) + jnp.arange(self.band.rows, dtype=jnp.uint32)
+        columns = jnp.uint32(self.column) + jnp.arange(self.band.keys, dtype=jnp.uint32)
+        kept = dropout.kept(seed, prob, self.first_rows[..., None] + rows[None, None], columns)
+        return jnp.where(kept, x * dropout.gain(prob).astype(x.dtype), 0)
+
+
+def _sweep(
+    pattern: Pattern,
+    context: Context,
+    shape: tuple[int, ...],
+    arrays: Any,
+    visit: Callable[[_Block, Any, Any], tuple[Any, Any]],
+    start: Callable[[Any], Any],
+) -> tuple[Any, Any]:
+    """Runs `visit(block, arrays, carry) -> (carry, rows)` on every block, a few key heads a time.
+
+    `arrays` lead with one axis for batch and key head. Returns each head's last carry, and the
+    `rows` of its blocks joined along the query axis.
+    """
+    *batch, groups, heads, queries, keys = shape
+    units = math.prod(batch) * groups
+    fit = max(1, BLOCK_SCORES // (heads * min(queries, BLOCK_ROWS) * keys))
+    together = max(n for n in range(1, min(fit, units) + 1) if units % n == 0)
+
+    def pick(x: jax.Array, unit: jax.Array) -> jax.Array:
+        own = x.shape[: len(batch)]
+        example = jnp.broadcast_to(jnp.arange(math.prod(own)).reshape(own), batch).ravel()
+        flat = x.reshape(-1, *x.shape[len(batch) :])
+        if flat.ndim == 4 and flat.shape[1] > 1:  # a mask per head
+            flat = flat.reshape(-1, groups, heads, *flat.shape[2:])
+            return flat[example[unit // groups], unit % groups]
+        return flat if len(flat) == 1 else flat[example[unit // groups]]
+
+    def some_heads(inputs: Any) -> tuple[Any, Any]:
+        unit, arrays = inputs
+        masks = jax.tree.map(lambda x: pick(x, unit), context[:4])
+        local = Context(*masks, context.seed, context.prob)
+        head = jnp.uint32(unit[:, None]) * heads + jnp.arange(heads, dtype=jnp.uint32)[None]
+
+        def step(band: _Band, carry: Any, index: Any) -> tuple[Any, Any]:
+            row = band.start + index * band.rows
+            column = jnp.clip(row + band.rows + max(keys - queries, 0), band.keys, keys) - band.keys
+            return visit(_Block(row, column, band, local, head * queries), arrays, carry)
+
+        carry, pieces = start(arrays), []
+        for band in _bands(pattern, queries, keys):
+            if band.count == 1:
+                carry, rows = step(band, carry, 0)
+            else:
+                indices = jnp.arange(band.count)
+                carry, rows = jax.lax.scan(functools.partial(step, band), carry, indices)
+                rows = jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4), rows)
+            pieces.append(rows)
+        return carry, jax.tree.map(lambda *x: jnp.concatenate(x, 2), *pieces)
+
+    inputs = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), (jnp.arange(units), arrays))
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(some_heads, inputs))
+
+
+def _by_head(x: jax.Array, groups: int) -> jax.Array:
+    """`[..., T, H, D]` to `[batch * groups, H / groups, T, D]`."""
+    length, heads, width = x.shape[-3:]
+    return widen(x).swapaxes(-3, -2).reshape(-1, heads // groups, length, width)
+
+
+def _by_position(x: jax.Array, like: jax.Array) -> jax.Array:
+    *batch, length, heads, _ = like.shape
+    return x.reshape(*batch, heads, length, -1).swapaxes(-3, -2).astype(like.dtype)
+
+
+def _prepare(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[Any, Any]:
+    *batch, queries, heads, width = query.shape
+    keys, groups = key.shape[-3:-1]
+    q, k, v = (_by_head(x, groups) for x in (query, key, value))
+    return (*batch, groups, heads // groups, queries, keys), (q * width**-0.5, k[:, 0], v[:, 0])
+
+
+def _forward(pattern: Pattern, query: Any, key: Any, value: Any, context: Context) -> Any:
+    def visit(block: _Block, arrays: Any, carry: None) -> tuple[None, Any]:
+        q, k, v = arrays
+        numerators, total, top = exponentials(pattern, block.scores(pattern, q, k))
+        y = jnp.einsum("nhqk,nkd->nhqd", block.drop(numerators), block.columns(v))
+        return None, (y / total, top + jnp.log(total))
+
+    _, (y, log_total) = _sweep(pattern, context, *_prepare(query, key, value), visit, lambda _: None)
+    return _by_position(y, query), [log_total]
+
+
+def _backward(pattern: Pattern, arrays: Any, y: Any, saved: Any, dy: Any) -> list[jax.Array]:
+    query, key, value, context = arrays
+    shape, (q, k, v) = _prepare(query, key, value)
+    dy, y = (_by_head(x, key.shape[-2]) for x in (dy, y))
+
+    def add(block: _Block, total: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+        # Accumulated transposed, because a matmul is slow when its large operand is.
+        left = jax.lax.optimization_barrier(jax.lax.collapse(block.rows(left), 1, 3).mT)
+        new = block.columns(total, -1) + left @ jax.lax.collapse(right, 1, 3)
+        return jax.lax.dynamic_update_slice_in_dim(total, new, block.column, 2)
+
+    def visit(block: _Block, arrays: Any, carry: Any) -> tuple[Any, jax.Array]:
+        (q, k, v, dy, log_total, inner), (dk, dv) = arrays, carry
+        weights = jnp.exp(block.scores(pattern, q, k) - block.rows(log_total))
+        dropped = block.drop(weights)
+        d_dropped = jnp.einsum("nhqd,nkd->nhqk", block.rows(dy), block.columns(v))
+        d_scores = dropped * d_dropped - weights * block.rows(inner)
+        dq = jnp.einsum("nhqk,nkd->nhqd", d_scores, block.columns(k))
+        return (add(block, dk, q, d_scores), add(block, dv, dy, dropped)), dq
+
+    def start(arrays: Any) -> Any:
+        return jnp.zeros_like(arrays[1].mT), jnp.zeros_like(arrays[2].mT)
+
+    inputs = q, k, v, dy, saved[0], (dy * y).sum(-1, keepdims=True)
+    (dk, dv), dq = _sweep(pattern, context, shape, inputs, visit, start)
+    dq = dq * query.shape[-1] ** -0.5
+    return [_by_position(dq, query), _by_position(dk.mT, key), _by_position(dv.mT, value)]
+
+
+_tuned = Tuned(plain, _forward, _backward, inexact=3)

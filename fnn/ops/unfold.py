@@ -1,0 +1,58 @@
+"""Unfold: each window of an image as a column."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnn.ops.tuning import Tuned
+from fnn.ops.windows import Window, spread, taps
+
+MAX_TAPS = 49  # as for pooling; larger windows are gathered
+
+
+def unfold(window: Window, x: jax.Array) -> jax.Array:
+    """`[B, C, *space]` to `[B, C * taps, positions]`; with channels last, `[B, positions, C * taps]`."""
+    columns = _tuned(window, x) if window.size <= MAX_TAPS else plain(window, x)
+    rank = len(window.kernel)
+    if window.channels_last:
+        return jax.lax.collapse(jax.lax.collapse(columns, rank + 1), 1, rank + 1)
+    return jax.lax.collapse(jax.lax.collapse(columns, 3), 1, 3)
+
+
+def plain(window: Window, x: jax.Array) -> jax.Array:
+    """Adds an axis of taps after the channels.
+
+    It slices, because the usual convolution with a one-hot kernel rounds on a GPU and spreads NaN.
+    """
+    columns, rank = window.pad(x, window.padding)[..., None], len(window.kernel)
+    first = 1 if window.channels_last else 2
+    for axis, count in enumerate(window.output_space(x.shape)):
+        stride, starts = window.stride[axis], range(0, window.spans[axis], window.dilation[axis])
+        slices = [
+            jax.lax.slice_in_dim(columns, at, at + (count - 1) * stride + 1, stride, first + axis)
+            for at in starts
+        ]
+        columns = jax.lax.collapse(jnp.stack(slices, -1), rank + 2)
+    return columns if window.channels_last else jnp.moveaxis(columns, -1, 2)
+
+
+# Wins by copying whole rows once, and by a backward pass without interior padding.
+
+
+def _tap_axis(window: Window) -> int:
+    return len(window.kernel) + 2 if window.channels_last else 2
+
+
+def _forward(window: Window, x: jax.Array) -> tuple[jax.Array, Any]:
+    return jnp.stack(taps(window, x), _tap_axis(window)), []
+
+
+def _backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:
+    def tap(index: int, shift: Any) -> jax.Array:
+        return shift(jax.lax.index_in_dim(dy, index, _tap_axis(window), keepdims=False))
+
+    return [spread(window, arrays[0].shape, tap)]
+
+
+_tuned = Tuned(plain, _forward, _backward)

@@ -1,0 +1,94 @@
+"""Sliding windows as strided slices, which pooling, unfold and convolution build on."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Ints = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A window over the spatial axes of `[batch, channels, *space]`, or with channels last."""
+
+    kernel: Ints
+    stride: Ints
+    dilation: Ints
+    padding: tuple[tuple[int, int], ...]
+    channels_last: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def spans(self) -> Ints:
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    def space(self, shape: Sequence[int]) -> Ints:
+        return tuple(shape[1:-1] if self.channels_last else shape[2:])
+
+    def around(self, spatial: Sequence[Any], batch: Any, channel: Any) -> tuple[Any, ...]:
+        """One entry per axis of the array, in its layout."""
+        return (batch, *spatial, channel) if self.channels_last else (batch, channel, *spatial)
+
+    def output_space(self, shape: Sequence[int]) -> Ints:
+        axes = zip(self.space(shape), self.padding, self.spans, self.stride, strict=True)
+        return tuple((n + sum(pads) - span) // stride + 1 for n, pads, span, stride in axes)
+
+    def offsets(self) -> Iterator[Ints]:
+        """Where each tap lies within the window, in row-major order."""
+        axes = zip(self.spans, self.dilation, strict=True)
+        return itertools.product(*(range(0, span, dilation) for span, dilation in axes))
+
+    def pad(self, x: jax.Array, amounts: Sequence[tuple[int, int]], fill: Any = 0) -> jax.Array:
+        """Pads the spatial axes; a negative amount crops."""
+        edges = self.around([(*pair, 0) for pair in amounts], (0, 0, 0), (0, 0, 0))
+        return jax.lax.pad(x, jnp.array(fill, x.dtype), edges)
+
+
+def taps(window: Window, x: jax.Array, fill: Any = 0) -> list[jax.Array]:
+    """What each tap of the window sees at every output position."""
+    counts, padded = window.output_space(x.shape), window.pad(x, window.padding, fill)
+    slices = []
+    for offset in window.offsets():
+        axes = zip(offset, counts, window.stride, strict=True)
+        ends = [start + (count - 1) * stride + 1 for start, count, stride in axes]
+        limits = window.around(ends, x.shape[0], x.shape[-1 if window.channels_last else 1])
+        starts, strides = window.around(offset, 0, 0), window.around(window.stride, 1, 1)
+        slices.append(jax.lax.slice(padded, starts, limits, strides))
+    return slices
+
+
+def spread(window: Window, shape: Sequence[int], tap: Callable[[int, Any], jax.Array]) -> jax.Array:
+    """The transpose of `taps`: adds what each tap holds into an array of `shape`.
+
+    `tap(index, shift)` gives that tap's array after `shift` has moved it into place. Positions that
+    are equal modulo the stride get the same taps, so each such phase is a sum of plain shifts. That
+    avoids interior padding, which XLA's CPU backend runs element by element.
+    """
+    space, counts = window.space(shape), window.output_space(shape)
+    lengths = [-(-n // stride) for n, stride in zip(space, window.stride, strict=True)]
+    phases: dict[Ints, jax.Array] = {}
+    for index, offset in enumerate(window.offsets()):
+        axes = zip(offset, window.padding, window.stride, strict=True)
+        moves, phase = zip(*(divmod(at - pads[0], stride) for at, pads, stride in axes), strict=True)
+        ends = zip(moves, lengths, counts, strict=True)
+        amounts = [(move, length - count - move) for move, length, count in ends]
+        term = tap(index, lambda x, amounts=amounts: window.pad(x, amounts))
+        phases[phase] = phases[phase] + term if phase in phases else term
+    empty = jnp.zeros_like(term)
+    parts = [phases.get(p, empty) for p in itertools.product(*map(range, window.stride))]
+    first = 1 if window.channels_last else 2
+    for axis, stride in reversed(list(enumerate(window.stride, first))):
+        parts = [_interleave(parts[i : i + stride], axis) for i in range(0, len(parts), stride)]
+    return jax.lax.slice(parts[0], [0] * len(shape), shape)
+
+
+def _interleave(arrays: list[jax.Array], axis: int) -> jax.Array:
+    return jax.lax.collapse(jnp.stack(arrays, axis + 1), axis, axis + 2)
