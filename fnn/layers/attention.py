@@ -83,7 +83,7 @@ class Attention(Config):
             inputs.refuse_streaming(m, "without a causal mask, it sees later positions")
         fits, contiguous = None, False
         if isinstance(x[0], Cached):
-            context = self._after_cache(m, x[0], query)
+            context, fits = self._after_cache(m, x[0], query)
         elif stream := m.stream(lambda max_length: _empty_cache(key, value, max_length)):
             key, value, context, fits = _append(m, *stream, key, query, value, mask_pad)
         else:
@@ -102,7 +102,7 @@ class Attention(Config):
             for a, n in ((query, self.heads), (key, groups), (value, groups))
         )
         y = jax.lax.collapse(attention(pattern, *split, context), -2)
-        return y if fits is None else nan_unless(inputs.last_axis(fits[:, None], y), y)
+        return y if fits is None else nan_unless(inputs.last_axis(fits[..., None], y), y)
 
     def _checked(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         if not isinstance(x, tuple | list) or len(x) != 3:
@@ -124,13 +124,21 @@ class Attention(Config):
             )
         return key, query, value
 
-    def _after_cache(self, m: Module, key: Cached, query: jax.Array) -> Context:
+    def _after_cache(self, m: Module, key: Cached, query: jax.Array) -> tuple[Context, Any]:
+        """The context of cached keys, and which queries still find their whole window there."""
         slots, queries = key.values.shape[-2], query.shape[-2]
         valid = inputs.mask(key.valid, "Cached.valid", query.shape[:-2], [slots])
         at = inputs.fitted(sequences.cached_positions(key), "positions", query.shape[:-2], [slots])
         if self.mask and queries > slots:
             raise ShapeError(f"got {queries} queries after a Cache of {slots}, wanted no more than it holds")
-        return Context(sequences.query_positions(at, queries), at, ~valid)
+        context = Context(sequences.query_positions(at, queries), at, ~valid)
+        if self.mask is None or self.mask.kind != "Window":
+            return context, None
+        dropped = at[..., :1] + 1 - valid[..., :1]
+        whole = (dropped == 0) | (context.query_positions - self.mask.window >= dropped)
+        needed = (self.mask.window or 0) + queries
+        m.require(whole, f"its window needs keys that a Cache of {slots} has dropped; wanted {needed}")
+        return context, whole
 
     def _pairs(self, mask_attn: Any, query: jax.Array, key: jax.Array) -> jax.Array:
         batch, lengths = query.shape[:-2], (query.shape[-2], key.shape[-2])

@@ -13,7 +13,7 @@ from fnn.core.module import Module
 from fnn.core.parts import Param
 from fnn.layers import inputs
 from fnn.layers.inputs import each
-from fnn.ops.linear import lookup, matmul
+from fnn.ops.linear import linear, lookup
 from fnn.ops.numerics import as_index
 
 
@@ -44,8 +44,8 @@ class Linear(Config):
 
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
-        y = matmul(inputs.floats(x, self.d_input), m.weight.T if self.layout == "Col" else m.weight)
-        return y + inputs.last_axis(m.bias, y) if self.bias else y
+        x = inputs.floats(x, self.d_input)
+        return linear(x, m.weight, m.bias if self.bias else None, self.layout == "Col")
 
 
 class Bias(Config):
@@ -94,7 +94,7 @@ class Embedding(Config):
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         if jnp.issubdtype(inputs.array(x).dtype, jnp.floating):
-            return matmul(inputs.floats(x, self.n_embedding, name="soft ids"), m.weight)
+            return linear(inputs.floats(x, self.n_embedding, name="soft ids"), m.weight, None)
         ids = as_index(inputs.integers(x, "ids"))
         message = f"got the id {{}}, wanted ids from 0 to {self.n_embedding - 1}"
         m.require((ids >= 0) & (ids < self.n_embedding), message, ids)

@@ -1,9 +1,40 @@
 """Activation functions."""
 
+import math
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 
 from fnn.ops.numerics import widen
+from fnn.ops.tuning import Tuned, is_large
+
+MIN_ELEMENTS = 2**16
 
 
 def gelu(x: jax.Array, approximate: bool = False) -> jax.Array:
-    return jax.nn.gelu(widen(x), approximate).astype(x.dtype)
+    if approximate:
+        return jax.nn.gelu(widen(x), approximate=True).astype(x.dtype)
+    return (_tuned if is_large(x.size, MIN_ELEMENTS) else plain)(None, x)
+
+
+def _normal_cdf(x: jax.Array) -> jax.Array:
+    # PyTorch's form. The erfc in jax.nn.gelu costs three times as much.
+    return 0.5 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+def plain(_: None, x: jax.Array) -> jax.Array:
+    return (widen(x) * _normal_cdf(widen(x))).astype(x.dtype)
+
+
+# Wins by saving only the input: stock code keeps two more arrays of its size.
+
+
+def _backward(_: None, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:
+    # Through -x, or XLA would share the forward pass's erf and keep it in memory until now.
+    x = widen(arrays[0])
+    slope = 1 - _normal_cdf(-x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return [(dy * slope).astype(dy.dtype)]
+
+
+_tuned = Tuned(plain, lambda _, x: (plain(None, x), []), _backward)

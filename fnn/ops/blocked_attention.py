@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from fnn.ops import dropout
 from fnn.ops.attention import Context, Pattern, exponentials, hide, plain
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import Tuned
+from fnn.ops.tuning import Tuned, is_large, largest_divisor, sealed
 
 MIN_SCORES = 2**19  # fewer than these fit in the cache at once
 MIN_QUERIES = 16  # decoding reads each key once anyway
@@ -31,7 +31,7 @@ def attention(
     if context.hidden_keys is not None:
         key, value = (jnp.where(context.hidden_keys[..., None, None], 0, x) for x in (key, value))
     scores = math.prod(query.shape[:-1]) * key.shape[-3]
-    large = isinstance(scores, int) and scores >= MIN_SCORES and query.shape[-3] >= MIN_QUERIES
+    large = is_large(scores, MIN_SCORES) and is_large(query.shape[-3], MIN_QUERIES)
     return (_tuned if large else plain)(pattern, query, key, value, context)
 
 
@@ -107,8 +107,7 @@ def _sweep(
     """
     *batch, groups, heads, queries, keys = shape
     units = math.prod(batch) * groups
-    fit = max(1, BLOCK_SCORES // (heads * min(queries, BLOCK_ROWS) * keys))
-    together = max(n for n in range(1, min(fit, units) + 1) if units % n == 0)
+    together = largest_divisor(units, BLOCK_SCORES // (heads * min(queries, BLOCK_ROWS) * keys))
 
     def pick(x: jax.Array, unit: jax.Array) -> jax.Array:
         own = x.shape[: len(batch)]

@@ -1,14 +1,59 @@
-"""Matrix products and table lookups."""
+"""Affine maps and table lookups."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnn.ops.numerics import as_index
+from fnn.ops.numerics import as_index, widen
+from fnn.ops.tuning import Tuned, is_large, sealed
+
+MIN_ELEMENTS = 2**17  # of input and output together; smaller arrays stay in the cache
 
 
-def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`[..., n]` times `[n, m]`."""
-    return x @ weight
+def linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None, turned: bool = False) -> jax.Array:
+    """`x [..., n] @ weight [n, m] + bias [m]`. A `turned` weight is stored as `[m, n]`."""
+    x, weight = (a.astype(jnp.result_type(x, weight)) for a in (x, weight))
+    rows = x.size // x.shape[-1]
+    large = is_large(rows, 64) and is_large(rows * sum(weight.shape), MIN_ELEMENTS)
+    return (_tuned if large else plain)(turned, x, weight, bias)
+
+
+def plain(turned: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    y = jax.lax.dot_general(x, weight, (((x.ndim - 1,), (int(turned),)), ((), ())))
+    return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
+
+
+# Wins in the weight's gradient, where stock code transposes the cotangent however large it is.
+
+
+def _forward(turned: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> Any:
+    # As a matrix, like the other tuned ops: the reshapes cancel, and the bias is added in place.
+    y = plain(turned, x.reshape(-1, x.shape[-1]), weight, bias)
+    return y.reshape(*x.shape[:-1], -1), []
+
+
+def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a.T @ b` for tall matrices, by a copy of the narrower one: a turned left operand is slow."""
+    if a.shape[1] > b.shape[1]:
+        return jax.lax.optimization_barrier(outer_sum(b, a)).T
+    return jax.lax.optimization_barrier(a.T) @ b
+
+
+@sealed
+def _gradients(turned: bool, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Any:
+    d_weight = outer_sum(dy, x) if turned else outer_sum(x, dy)
+    return plain(not turned, dy, weight, None), d_weight, widen(dy).sum(0)
+
+
+def _backward(turned: bool, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:
+    x, weight, bias = arrays
+    rows, dy = (a.reshape(-1, a.shape[-1]).astype(x.dtype) for a in (x, dy))
+    dx, d_weight, d_bias = _gradients(turned, rows, weight, dy)
+    return [dx.reshape(x.shape), d_weight] + ([] if bias is None else [d_bias.astype(bias.dtype)])
+
+
+_tuned = Tuned(plain, _forward, _backward, inexact=3)
 
 
 def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:

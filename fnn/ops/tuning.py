@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 Function = Callable[..., Any]
@@ -46,6 +46,37 @@ class Tuned:
 def choose(plain: Function, tuned: Function, options: Any, *arrays: jax.Array) -> jax.Array:
     """`plain(options, *arrays)`, computed by `tuned` on a CPU. Derivatives are those of `plain`."""
     return _choice(arrays, _Bound(plain, options), _Bound(tuned, options))[0]
+
+
+def sealed(function: Function) -> Function:
+    """`function`, with its array arguments and results written to memory and fused with nothing.
+
+    XLA's CPU backend repeats cheap producers inside each consumer, transposes included, where the
+    strided reads cost far more than the copy that they save. It drops an optimization barrier too
+    early to stop that, but never fuses across a conditional.
+    """
+
+    @functools.wraps(function)
+    def run(options: Any, *args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(lambda: function(options, *args), return_shape=True)()
+        results = jax.lax.cond(
+            jax.lax.optimization_barrier(True),
+            jaxpr_as_fun(traced),
+            lambda: [jnp.zeros(kind.shape, kind.dtype) for kind in traced.out_avals],
+        )
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return run
+
+
+def is_large(size: Any, least: int) -> bool:
+    """Whether a size is known, and at least `least`."""
+    return isinstance(size, int) and size >= least
+
+
+def largest_divisor(n: int, most: int) -> int:
+    """The largest size, up to `most`, of blocks that fill `n` exactly. It is at least 1."""
+    return next((size for size in range(min(n, most), 1, -1) if n % size == 0), 1)
 
 
 def is_ordinary(x: Any) -> bool:
@@ -98,12 +129,16 @@ class _Call:
         saved = _types(_Bound(_Call.forward, self), tuple(map(_bare_type, leaves)))[1:]
         return self.plain(*leaves), [jnp.zeros(kind.shape, kind.dtype) for kind in saved]
 
+    @property
+    def inexact(self) -> int:
+        return sum(child.num_leaves for child in self.structure.children()[: self.op.inexact])
+
     def _of_inexact(self, values: Sequence[Any]) -> tuple[Function, tuple[Any, ...]]:
-        fixed = values[self.op.inexact : self.structure.num_leaves]
-        return lambda *x: self.plain(*x, *fixed), tuple(values[: self.op.inexact])
+        fixed = values[self.inexact : self.structure.num_leaves]
+        return lambda *x: self.plain(*x, *fixed), tuple(values[: self.inexact])
 
     def push(self, *values: Any) -> Any:
-        return jax.jvp(*self._of_inexact(values), values[-self.op.inexact :])[1]
+        return jax.jvp(*self._of_inexact(values), values[-self.inexact :])[1]
 
     def plain_pull(self, *values: Any) -> Any:
         function, primals = self._of_inexact(values)
@@ -126,10 +161,10 @@ def _differentiate(call: _Call, leaves: Any, tangents: Any) -> tuple[Any, Any]:
     [dy] = tangent_p.bind(
         *leaves,
         *outputs,
-        *tangents[: call.op.inexact],
+        *tangents[: call.inexact],
         plain=_Bound(_Call.push, call),
         pulls=(_Bound(_Call.plain_pull, call), _Bound(_Call.pull, call)),
-        linear=call.op.inexact,
+        linear=call.inexact,
     )
     return outputs[0], dy
 

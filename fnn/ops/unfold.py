@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.ops.tuning import Tuned
-from fnn.ops.windows import Window, spread, taps
-
-MAX_TAPS = 49  # as for pooling; larger windows are gathered
+from fnn.ops.windows import MAX_TAPS, Window, spread, taps
 
 
 def unfold(window: Window, x: jax.Array) -> jax.Array:
@@ -26,11 +24,10 @@ def plain(window: Window, x: jax.Array) -> jax.Array:
     It slices, because the usual convolution with a one-hot kernel rounds on a GPU and spreads NaN.
     """
     columns, rank = window.pad(x, window.padding)[..., None], len(window.kernel)
-    first = 1 if window.channels_last else 2
     for axis, count in enumerate(window.output_space(x.shape)):
         stride, starts = window.stride[axis], range(0, window.spans[axis], window.dilation[axis])
         slices = [
-            jax.lax.slice_in_dim(columns, at, at + (count - 1) * stride + 1, stride, first + axis)
+            jax.lax.slice_in_dim(columns, at, at + (count - 1) * stride + 1, stride, window.axes[axis])
             for at in starts
         ]
         columns = jax.lax.collapse(jnp.stack(slices, -1), rank + 2)
@@ -40,17 +37,13 @@ def plain(window: Window, x: jax.Array) -> jax.Array:
 # Wins by copying whole rows once, and by a backward pass without interior padding.
 
 
-def _tap_axis(window: Window) -> int:
-    return len(window.kernel) + 2 if window.channels_last else 2
-
-
 def _forward(window: Window, x: jax.Array) -> tuple[jax.Array, Any]:
-    return jnp.stack(taps(window, x), _tap_axis(window)), []
+    return jnp.stack(taps(window, x), window.channel_axis + 1), []
 
 
 def _backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:
     def tap(index: int, shift: Any) -> jax.Array:
-        return shift(jax.lax.index_in_dim(dy, index, _tap_axis(window), keepdims=False))
+        return shift(jax.lax.index_in_dim(dy, index, window.channel_axis + 1, keepdims=False))
 
     return [spread(window, arrays[0].shape, tap)]
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 
 Ints = tuple[int, ...]
 
+MAX_TAPS = 49  # each tap is a slice of its own, so larger windows take too long to compile
+
 
 @dataclasses.dataclass(frozen=True)
 class Window:
@@ -30,8 +32,21 @@ class Window:
     def spans(self) -> Ints:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
+    @property
+    def axes(self) -> range:
+        """The spatial axes."""
+        first = 1 if self.channels_last else 2
+        return range(first, first + len(self.kernel))
+
+    @property
+    def channel_axis(self) -> int:
+        return len(self.kernel) + 1 if self.channels_last else 1
+
+    def channels(self, shape: Sequence[int]) -> int:
+        return shape[self.channel_axis]
+
     def space(self, shape: Sequence[int]) -> Ints:
-        return tuple(shape[1:-1] if self.channels_last else shape[2:])
+        return tuple(shape[axis] for axis in self.axes)
 
     def around(self, spatial: Sequence[Any], batch: Any, channel: Any) -> tuple[Any, ...]:
         """One entry per axis of the array, in its layout."""
@@ -59,7 +74,7 @@ def taps(window: Window, x: jax.Array, fill: Any = 0) -> list[jax.Array]:
     for offset in window.offsets():
         axes = zip(offset, counts, window.stride, strict=True)
         ends = [start + (count - 1) * stride + 1 for start, count, stride in axes]
-        limits = window.around(ends, x.shape[0], x.shape[-1 if window.channels_last else 1])
+        limits = window.around(ends, x.shape[0], window.channels(x.shape))
         starts, strides = window.around(offset, 0, 0), window.around(window.stride, 1, 1)
         slices.append(jax.lax.slice(padded, starts, limits, strides))
     return slices
@@ -84,8 +99,7 @@ def spread(window: Window, shape: Sequence[int], tap: Callable[[int, Any], jax.A
         phases[phase] = phases[phase] + term if phase in phases else term
     empty = jnp.zeros_like(term)
     parts = [phases.get(p, empty) for p in itertools.product(*map(range, window.stride))]
-    first = 1 if window.channels_last else 2
-    for axis, stride in reversed(list(enumerate(window.stride, first))):
+    for axis, stride in zip(reversed(window.axes), reversed(window.stride), strict=True):
         parts = [_interleave(parts[i : i + stride], axis) for i in range(0, len(parts), stride)]
     return jax.lax.slice(parts[0], [0] * len(shape), shape)
 
