@@ -66,7 +66,9 @@ def compare(workload):
         workers = {name: stack.enter_context(timing.new_process()) for name in LIBRARIES}
         starts = {n: w.submit(start, n, workload, weights).result() for n, w in workers.items()}
         np.testing.assert_allclose([s[2] for s in starts.values()], starts["fnn"][2], rtol=1e-4)
-        rounds = [{n: w.submit(measure).result() for n, w in workers.items()} for _ in range(ROUNDS)]
+        rounds = [
+            {n: w.submit(measure).result() for n, w in workers.items()} for _ in range(ROUNDS)
+        ]
     return {n: (statistics.median(r[n] for r in rounds), *starts[n][:2]) for n in LIBRARIES}
 
 
@@ -74,7 +76,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     print(timing.machine(), "\nEach cell: " + " / ".join(LIBRARIES), end="\n\n")
-    print("| Workload | Step, ms | Speed-up | To first step, s | Temporaries, MB |\n" + "|---" * 5 + "|")
+    print(
+        "| Workload | Step, ms | Speed-up | To first step, s | Temporaries, MB |\n"
+        + "|---" * 5
+        + "|"
+    )
     for name in parser.parse_args().workloads:
         steps, firsts, temporaries = zip(*compare(WORKLOADS[name]).values(), strict=True)
         cells = [

@@ -41,7 +41,9 @@ class Block(eqx.Module):
     def __init__(self, w, key):
         keys = jax.random.split(key, 3)
         biases = {f"use_{name}_bias": True for name in ("query", "key", "value", "output")}
-        self.mha = nn.MultiheadAttention(w.heads, w.width, dropout_p=w.dropout, key=keys[0], **biases)
+        self.mha = nn.MultiheadAttention(
+            w.heads, w.width, dropout_p=w.dropout, key=keys[0], **biases
+        )
         self.linear_inner = nn.Linear(w.width, w.d_ff, key=keys[1])
         self.linear_outer = nn.Linear(w.d_ff, w.width, key=keys[2])
         self.norm_1, self.norm_2 = nn.LayerNorm(w.width), nn.LayerNorm(w.width)
@@ -73,7 +75,9 @@ class Stack(eqx.Module):
             x, mask = jax.vmap(self.embed)(x), jnp.tri(len(x), dtype=bool)
         else:
             mask = jnp.broadcast_to(~pad, (len(x), len(x)))
-        for layer, layer_key in zip(self.layers, jax.random.split(key, len(self.layers)), strict=True):
+        for layer, layer_key in zip(
+            self.layers, jax.random.split(key, len(self.layers)), strict=True
+        ):
             x = layer(x, mask, layer_key)
         x = jax.vmap(self.norm)(x)
         return jax.vmap(self.head)(x) if self.embed else self.head(x[0])

@@ -28,7 +28,7 @@ class Cnn:
 
 @dataclasses.dataclass(frozen=True)
 class Transformer:
-    """Pre-norm layers. With a vocabulary it is a causal language model; else a padded classifier."""
+    """Pre-norm layers. With a vocabulary, a causal language model; else a padded classifier."""
 
     batch: int
     length: int

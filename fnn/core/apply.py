@@ -54,7 +54,7 @@ class Apply:
         return self._programs.setdefault(static, jax.jit(apply))
 
     def with_options(self, **options: Any) -> "Apply":
-        """An `apply` with some keywords fixed, such as `train=True`, for `jax.jit` or `jax.vmap`."""
+        """An `apply` with some keywords fixed, such as `train=True`, for `jax.jit` or `vmap`."""
         return Apply(self._config, self._options | options, self._setting)
 
     def tree_flatten(self) -> tuple[Any, Any]:
@@ -160,7 +160,7 @@ def init_cache(
     types = tuple((np.shape(x), jnp.result_type(x)) for x in arrays)
 
     def build() -> Tree:
-        inputs, state, traced = structure.unflatten([jnp.zeros(*kind) for kind in types])
+        inputs, state, traced = jax.tree.unflatten(structure, [jnp.zeros(*t) for t in types])
         params = nest((leaf.path, jnp.zeros(leaf.shape, dtype)) for leaf in config._leaves(Param))
         setting = Setting(streaming=True, max_length=max_length)
         out = _run(config, setting, params, inputs, {**dict(static), **traced, "state": state})

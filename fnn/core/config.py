@@ -64,7 +64,9 @@ class Config(Storable, abstract=True):
         `state` holds trained statistics to keep, and `dtype` is that of the parameters.
         """
         state = self.init_state(dtype=dtype) if state is None else state
-        return init_cache(self, inputs, _checked("max_length", max_length, Size), state, dtype, side)
+        return init_cache(
+            self, inputs, _checked("max_length", max_length, Size), state, dtype, side
+        )
 
     @functools.cached_property
     def apply(self) -> Apply:
@@ -92,7 +94,7 @@ class Config(Storable, abstract=True):
 
     def _finish(self) -> None:
         signatures.side_names(type(self))
-        # Bound once, because jax.jit(model.init) finds its compiled code by the function's identity.
+        # Bound once, as jax.jit(model.init) finds its compiled code by the function's identity.
         vars(self).update(init=self.init, _parts=self._parts)
 
     # How a layer is bound and run. `Wrapper` overrides these.

@@ -19,6 +19,10 @@ class ConfigError(Error):
     """A wrong field, config file or keyword, or a missing key or state."""
 
 
+class LooksAhead(ConfigError):
+    """A layer's refusal to stream."""
+
+
 class ShapeError(Error):
     """An array of the wrong shape or dtype, or a value out of range."""
 

@@ -40,6 +40,13 @@ class Accept:
     convert: Callable[[Any], Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class Holds:
+    """`Annotated` metadata: the type that a field keeps, where it is given as any of several."""
+
+    hint: Any
+
+
 Size = Annotated[int, Require(lambda n: n >= 1, "an integer of at least 1")]
 Count = Annotated[int, Require(lambda n: n >= 0, "an integer of at least 0")]
 Finite = Annotated[float, Require(math.isfinite, "a finite number")]
@@ -49,6 +56,11 @@ Probability = Annotated[float, Require(lambda p: 0 <= p <= 1, "a number from 0 t
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 F = typing.TypeVar("F", bound=Callable[..., Any])
+
+
+def memoised(fn: F) -> F:
+    """A bounded cache that keeps the function's signature for type checkers."""
+    return typing.cast(F, functools.lru_cache(maxsize=4096)(fn))
 
 
 def register(fn: F, name: str | None = None) -> F:
@@ -79,7 +91,7 @@ class FrozenDict(Mapping[str, Any]):
         return len(self._items)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def annotations(cls: type) -> dict[str, Any]:
     """Each field's annotation. A quoted one that names a local class counts as `Any`."""
     hints = {}
@@ -141,6 +153,7 @@ def _annotated(value: Any, hint: Any, rules: Sequence[Any], stored: bool) -> Any
     for rule in rules:
         if isinstance(rule, Accept) and not stored:
             value = rule.convert(value)
+        hint = rule.hint if isinstance(rule, Holds) else hint
     value = normalise(value, hint, stored)
     for rule in rules:
         if isinstance(rule, Require) and not rule.holds(value):

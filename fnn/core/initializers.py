@@ -52,7 +52,7 @@ class Initializer(Storable, abstract=True):
         return self.replace(**{name: number * factor for name, number in numbers.items()})
 
     def _source(self) -> Any:
-        name, args, keywords = super()._source()  # type: ignore[misc]
+        name, args, keywords = super()._source()
         return "initializers." * is_ours(type(self)) + name, args, keywords
 
 

@@ -106,7 +106,9 @@ class Module:
         can raise, so the layer must also turn its output to NaN where `ok` is false.
         """
         value = jnp.asarray(value)
-        value = value.astype(jnp.float32 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int32)
+        value = value.astype(
+            jnp.float32 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int32
+        )
         bits, least = jax.lax.bitcast_convert_type(value, jnp.int32), jnp.iinfo(jnp.int32).min
         offender = jnp.max(jnp.where(ok, least, bits), initial=least)
         self._scope.note(value.dtype.name, message, (~jnp.all(ok), offender))

@@ -117,7 +117,9 @@ class Scope:
         for name in side.keys() - known:
             hint = suggest(name, known | signatures.RESERVED.keys())
             raise ConfigError(f"no layer takes the keyword {name!r}. {hint}")
-        return self.replace(side={k: v for k, v in side.items() if v is not None}, train=bool(train))
+        return self.replace(
+            side={k: v for k, v in side.items() if v is not None}, train=bool(train)
+        )
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         with self.blamed():
@@ -150,7 +152,9 @@ class Scope:
             frame = dataclasses.replace(self.frame, trace=trace, counts=dict(counts), notes=[])
             route = self.route if index is None else (*self.route, index)
             state = None if state is None else nest(flatten(state))
-            y = self.replace(params=params, state=state, frame=frame, route=route).call(method, args)
+            y = self.replace(params=params, state=state, frame=frame, route=route).call(
+                method, args
+            )
             self.frame.counts.update(frame.counts)
             return y, (state, frame.notes)
 

@@ -1,11 +1,11 @@
 """Reads a layer's methods to learn which side inputs they name."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fnn.core.errors import ConfigError
+from fnn.core.fields import memoised
 
 # Keywords of `apply` itself, and how a layer gets at each.
 RESERVED = {"train": "m.train", "key": "m.rng()", "state": "fnn.State", "method": "another name"}
@@ -13,17 +13,17 @@ RESERVED = {"train": "m.train", "key": "m.rng()", "state": "fnn.State", "method"
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-@functools.lru_cache(maxsize=4096)
+@memoised
 def _inputs(method: Callable[..., Any]) -> inspect.Signature:
     """The signature without `self` and `m`."""
     signature = inspect.signature(method)
     return signature.replace(parameters=list(signature.parameters.values())[2:])
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def methods(cls: type) -> dict[str, Callable[..., Any]]:
     """The methods that run with arrays: `forward`, and those whose first parameter is `m`."""
-    found = {}
+    found: dict[str, Callable[..., Any]] = {}
     for name, member in inspect.getmembers(cls, inspect.isfunction):
         if not name.startswith("_"):
             first = list(inspect.signature(member).parameters)[1:2]
@@ -32,7 +32,7 @@ def methods(cls: type) -> dict[str, Callable[..., Any]]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def side_names(cls: type) -> frozenset[str]:
     names = set()
     for title, method in methods(cls).items():

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from fnn.core.errors import ConfigError, suggest
-from fnn.core.fields import FUNCTIONS, Mismatch, annotations, normalise
+from fnn.core.fields import FUNCTIONS, Mismatch, annotations, memoised, normalise
 
 LINE_WIDTH = 88
 
@@ -20,7 +20,7 @@ class Value:
     """Subclassing gives a frozen dataclass that is checked, hashable and a leafless pytree."""
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=True)  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=True)
         jax.tree_util.register_static(cls)
         own_init = cls.__init__ is not Value.__init__
         cls.__signature__ = None if own_init else _signature(cls)  # type: ignore[attr-defined]
@@ -100,7 +100,7 @@ class Value:
     def __reduce__(self) -> tuple[Any, ...]:
         return self._build, (self._values(),)
 
-    def _source(self) -> str | tuple[str, list[Any], dict[str, Any]]:
+    def _source(self) -> Any:
         """The expression that rebuilds this value: text, or a callee with its arguments."""
         args, keywords = [], {}
         for name, field in _fields(type(self)).items():
@@ -119,7 +119,7 @@ def _with_field(self: Value, name: str, value: Any) -> Value:
     return self.replace(**{name: value})
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def _fields(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
@@ -129,7 +129,7 @@ def _default(field: dataclasses.Field[Any]) -> Any:
     return field.default if factory is dataclasses.MISSING else factory()
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def _signature(cls: type) -> inspect.Signature:
     new, parameters = inspect.Parameter, []
     for name, field in _fields(cls).items():

@@ -6,15 +6,19 @@ import jax
 import jax.numpy as jnp
 
 from fnn.core.config import Config
-from fnn.core.fields import Accept
+from fnn.core.fields import Accept, Holds
 from fnn.core.module import Module
 from fnn.core.storable import CLASSES
 from fnn.layers import inputs
 from fnn.layers.inputs import each
 from fnn.ops.activation import gelu
 
+__all__ = ["Gelu", "Relu", "Tanh"]
+
 #: A field that holds an activation: any layer, or the name of one, such as "Relu".
-Activation = Annotated[Config, Accept(lambda x: Config.compose(x) if isinstance(x, str) else x)]
+Activation = Annotated[
+    Config | str, Holds(Config), Accept(lambda x: Config.compose(x) if isinstance(x, str) else x)
+]
 
 
 class Relu(Config):

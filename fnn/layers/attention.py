@@ -22,9 +22,11 @@ from fnn.ops.attention import Context, Pattern
 from fnn.ops.blocked_attention import attention
 from fnn.ops.numerics import nan_unless
 
+__all__ = ["KQV", "Attention", "MultiHeadAttention"]
+
 
 class KQV(Config):
-    """Three biased Linears: `[..., embed]` to a `KeyQueryValue` of widths `kdim`, `kdim`, `vdim`."""
+    """Biased Linears: `[..., embed]` to a `KeyQueryValue` of widths `kdim`, `kdim`, `vdim`."""
 
     embed: Size
     kdim: Size
@@ -61,7 +63,9 @@ class Attention(Config):
 
     def __post_init__(self) -> None:
         if self.heads % (self.heads_kv or 1):
-            raise ConfigError(f"got {self.heads_kv} key heads, wanted a divisor of {self.heads} heads")
+            raise ConfigError(
+                f"got {self.heads_kv} key heads, wanted a divisor of {self.heads} heads"
+            )
 
     def _attention_fields(self) -> tuple[str, ...]:
         return ("dropout",)
@@ -97,11 +101,11 @@ class Attention(Config):
         window, block = (self.mask.window, self.mask.block) if self.mask else (None, None)
         pattern = Pattern(self.mask is not None, window, block, self.quiet_softmax, contiguous)
         dtype, groups = jnp.result_type(query, key, value), self.heads_kv or self.heads
-        split = (
+        query, key, value = (
             a.astype(dtype).reshape(*a.shape[:-1], n, a.shape[-1] // n)
             for a, n in ((query, self.heads), (key, groups), (value, groups))
         )
-        y = jax.lax.collapse(attention(pattern, *split, context), -2)
+        y = jax.lax.collapse(attention(pattern, query, key, value, context), -2)
         return y if fits is None else nan_unless(inputs.last_axis(fits[..., None], y), y)
 
     def _checked(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -120,7 +124,8 @@ class Attention(Config):
         ):
             raise ShapeError(
                 f"got key {describe(key)}, query {describe(query)} and value {describe(value)}, "
-                f"wanted [..., Tk, {groups} * D], [..., Tq, {self.heads} * D], [..., Tk, {groups} * E]"
+                f"wanted [..., Tk, {groups} * D], [..., Tq, {self.heads} * D] "
+                f"and [..., Tk, {groups} * E]"
             )
         return key, query, value
 
@@ -130,14 +135,19 @@ class Attention(Config):
         valid = inputs.mask(key.valid, "Cached.valid", query.shape[:-2], [slots])
         at = inputs.fitted(sequences.cached_positions(key), "positions", query.shape[:-2], [slots])
         if self.mask and queries > slots:
-            raise ShapeError(f"got {queries} queries after a Cache of {slots}, wanted no more than it holds")
+            raise ShapeError(
+                f"got {queries} queries after a Cache of {slots}, wanted at most as many"
+            )
         context = Context(sequences.query_positions(at, queries), at, ~valid)
         if self.mask is None or self.mask.kind != "Window":
             return context, None
         dropped = at[..., :1] + 1 - valid[..., :1]
-        whole = (dropped == 0) | (context.query_positions - self.mask.window >= dropped)
-        needed = (self.mask.window or 0) + queries
-        m.require(whole, f"its window needs keys that a Cache of {slots} has dropped; wanted {needed}")
+        window = self.mask.window or 0
+        whole = (dropped == 0) | (context.query_positions - window >= dropped)
+        needed = window + queries
+        m.require(
+            whole, f"its window needs keys that a Cache of {slots} has dropped; wanted {needed}"
+        )
         return context, whole
 
     def _pairs(self, mask_attn: Any, query: jax.Array, key: jax.Array) -> jax.Array:
@@ -162,7 +172,9 @@ def _append(
     """Writes a chunk into the cache. Gives all keys and values, and which queries had room."""
     chunk, max_length = key.shape[-2], past["valid"].shape[-1]
     if query.shape[-2] != chunk:
-        raise ShapeError(f"got {query.shape[-2]} queries and {chunk} keys, wanted as many in a stream")
+        raise ShapeError(
+            f"got {query.shape[-2]} queries and {chunk} keys, wanted as many in a stream"
+        )
     fits = sequences.require_room(m, past["length"], chunk, max_length)
     slots, valid = past["length"] + jnp.arange(chunk), sequences.valid_positions(key, mask_pad)
     promises: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
@@ -201,9 +213,13 @@ class MultiHeadAttention(Config):
     def __post_init__(self) -> None:
         width, rest = divmod(self.d_model, self.n_heads)
         if rest:
-            raise ConfigError(f"got d_model={self.d_model}, wanted a multiple of n_heads={self.n_heads}")
+            raise ConfigError(
+                f"got d_model={self.d_model}, wanted a multiple of n_heads={self.n_heads}"
+            )
         if self.rotary and self.rotary.d_model != width:
-            raise ConfigError(f"got a Rotary of width {self.rotary.d_model}, wanted one head's: {width}")
+            raise ConfigError(
+                f"got a Rotary of width {self.rotary.d_model}, wanted one head's: {width}"
+            )
 
     def _attention_fields(self) -> tuple[str, ...]:
         return ("dropout",)

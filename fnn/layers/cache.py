@@ -12,6 +12,8 @@ from fnn.layers import inputs, sequences
 from fnn.layers.sequences import Cached, KeyQueryValue
 from fnn.ops.numerics import nan_unless
 
+__all__ = ["Cache"]
+
 
 class Cache(Config):
     """Appends each chunk `[..., time, features]` to a buffer, and gives the last `limit` positions.
@@ -36,7 +38,9 @@ class Cache(Config):
             return Cached(x, valid, sequences.count_positions(valid))
         past, keep = stream
         fits = sequences.require_room(m, past["length"], x.shape[-2], past["max_length"])
-        chunk = nan_unless(inputs.last_axis(fits[:, None], x), sequences.for_buffer(x, past["values"]))
+        chunk = nan_unless(
+            inputs.last_axis(fits[:, None], x), sequences.for_buffer(x, past["values"])
+        )
         positions = past["positions"][..., -1:] + 1 + sequences.count_positions(valid)
         slots = past["valid"].shape[-1]
         new = {

@@ -1,5 +1,6 @@
 """Layers that join other layers."""
 
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,9 @@ import jax.numpy as jnp
 from fnn.core.config import Config
 from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.module import Module
+from fnn.core.value import registered_name
+
+__all__ = ["Lambda", "Parallel", "Residual", "Sequential"]
 
 
 class _Children(Config, abstract=True):
@@ -23,7 +27,9 @@ class _Children(Config, abstract=True):
 
     def __post_init__(self) -> None:
         if self.names is not None and not len(self.layers) == len(self.names) == len({*self.names}):
-            raise ConfigError(f"got the names {self.names}, wanted one for each layer, all different")
+            raise ConfigError(
+                f"got the names {self.names}, wanted one for each layer, all different"
+            )
         if self.names == tuple(map(str, range(len(self.layers)))):
             vars(self)["names"] = None
 
@@ -78,3 +84,10 @@ class Lambda(Config):
 
     def forward(self, m: Module, /, *inputs: Any) -> Any:
         return self.fn(*inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self.fn)
+        except (pickle.PicklingError, AttributeError):  # a lambda, or a wrapper such as jnp.sin
+            return self._build, (self._values() | {"fn": registered_name(self.fn) or self.fn},)
+        return super().__reduce__()

@@ -15,11 +15,13 @@ from fnn.core.parts import Param
 from fnn.layers import inputs
 from fnn.layers.inputs import each
 from fnn.layers.linear import bias_param
-from fnn.layers.padding import Padding, PaddingConfig1d, PaddingConfig2d
+from fnn.layers.padding import Padding, Padding1d, Padding2d, PaddingConfig1d, PaddingConfig2d
 from fnn.layers.spatial import Pair, Sliding, as_tuple
 from fnn.ops.conv import conv
 from fnn.ops.unfold import unfold
 from fnn.ops.windows import Window
+
+__all__ = ["Conv1d", "Conv2d", "Unfold4d"]
 
 
 class _Conv(Sliding, abstract=True):
@@ -52,10 +54,8 @@ class _Conv(Sliding, abstract=True):
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         def op(window: Window, x: jax.Array) -> jax.Array:
-            dtype = jnp.result_type(x, m.weight)
-            y = conv(window, x.astype(dtype), m.weight.astype(dtype))
-            shape = window.around([1] * len(window.kernel), 1, -1)
-            return y + m.bias.reshape(shape) if self.bias else y
+            dtype, bias = jnp.result_type(x, m.weight), m.bias if self.bias else None
+            return conv(window, x.astype(dtype), m.weight.astype(dtype), bias)
 
         return self._slide(m, x, op, self.channels_in)
 
@@ -70,7 +70,7 @@ class Conv1d(_Conv):
     _: KW_ONLY
     stride: Size = 1
     dilation: Size = 1
-    padding: PaddingConfig1d = PaddingConfig1d.Valid
+    padding: Padding1d = PaddingConfig1d.Valid
 
 
 class Conv2d(_Conv):
@@ -83,7 +83,7 @@ class Conv2d(_Conv):
     _: KW_ONLY
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
-    padding: PaddingConfig2d = PaddingConfig2d.Valid
+    padding: Padding2d = PaddingConfig2d.Valid
 
     @classmethod
     def _burn_keys(cls) -> tuple[str, ...]:
@@ -98,7 +98,9 @@ class Conv2d(_Conv):
             return struct
         channels, names = struct.pop("channels"), ("channels_in", "channels_out")
         if not isinstance(channels, list | tuple) or len(channels) != 2 or struct.keys() & names:
-            raise ConfigError(f"{cls.__name__}.channels: got {describe(channels)}, wanted one [in, out]")
+            raise ConfigError(
+                f"{cls.__name__}.channels: got {describe(channels)}, wanted one [in, out]"
+            )
         return dict(zip(names, channels, strict=True)) | struct
 
 
@@ -120,5 +122,9 @@ class Unfold4d(Sliding):
 
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
-        axes = ("height", "width", "channels") if self.channels_last else ("channels", "height", "width")
+        axes = (
+            ("height", "width", "channels")
+            if self.channels_last
+            else ("channels", "height", "width")
+        )
         return self._slide(m, inputs.floats(x, *axes), unfold, None)

@@ -14,6 +14,8 @@ from fnn.layers.inputs import each
 from fnn.ops.dropout import dropout
 from fnn.ops.numerics import nan_unless
 
+__all__ = ["Dropout"]
+
 
 def active_prob(m: Module, own: float, scheduled: Any) -> jax.Array | None:
     """The probability in force, or None if nothing is dropped. NaN stands for a bad one."""

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from fnn.core.errors import ConfigError, ShapeError, describe
+from fnn.core.errors import LooksAhead, ShapeError, describe
 from fnn.core.module import Module
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
@@ -53,8 +53,10 @@ def fitted(x: jax.Array, name: str, batch: Sequence[int], tail: Sequence[int]) -
     """`x [*batch, *tail]`, where batch axes may be missing or 1, raised to that full rank."""
     lead = x.ndim - len(tail)
     pairs = zip(reversed(x.shape[:lead]), reversed(batch), strict=False)
-    if not 0 <= lead <= len(batch) or x.shape[lead:] != tuple(tail) or any(
-        got not in (1, wanted) for got, wanted in pairs
+    if (
+        not 0 <= lead <= len(batch)
+        or x.shape[lead:] != tuple(tail)
+        or any(got not in (1, wanted) for got, wanted in pairs)
     ):
         raise ShapeError(f"got {describe(x)} as {name}, wanted shape {[*batch, *tail]}")
     return jnp.expand_dims(x, range(len(batch) - lead))
@@ -79,11 +81,11 @@ def axis(dim: int, x: jax.Array, extra: int = 0) -> int:
 
 def refuse_streaming(m: Module, reason: str) -> None:
     def refuse(max_length: int) -> NoReturn:
-        raise ConfigError(f"cannot stream: {reason}")
+        raise LooksAhead(f"cannot stream: {reason}")
 
     m.stream(refuse)
 
 
-def last_axis(vector: jax.Array, like: jax.Array) -> jax.Array:
+def last_axis(vector: Any, like: jax.Array) -> jax.Array:
     """`vector` raised to the rank of `like`, so that no code relies on rank promotion."""
     return jnp.expand_dims(vector, range(like.ndim - vector.ndim))

@@ -16,6 +16,8 @@ from fnn.layers.inputs import each
 from fnn.ops.linear import linear, lookup
 from fnn.ops.numerics import as_index
 
+__all__ = ["Bias", "Embedding", "Linear", "ScaleShift"]
+
 
 def bias_param(size: int, initializer: Initializer, **fans: Any) -> Param:
     """A bias, drawn as its weight is. `Orthogonal` has no vectors, so there it starts at zero."""
@@ -25,7 +27,7 @@ def bias_param(size: int, initializer: Initializer, **fans: Any) -> Param:
 class Linear(Config):
     """`x @ weight + bias`: `[..., d_input]` to `[..., d_output]`.
 
-    `weight` is `[d_input, d_output]`; `layout="Col"` stores its transpose, for tying to an embedding.
+    `weight` is `[d_input, d_output]`; `layout="Col"` stores its transpose, to tie an embedding.
     """
 
     d_input: Size
@@ -38,7 +40,9 @@ class Linear(Config):
     def parts(self) -> dict[str, Any]:
         fans: dict[str, Any] = {"fan_in": self.d_input, "fan_out": self.d_output}
         shape, turned = (self.d_input, self.d_output), self.layout == "Col"
-        weight = Param(shape[::-1] if turned else shape, self.initializer, transposed=turned, **fans)
+        weight = Param(
+            shape[::-1] if turned else shape, self.initializer, transposed=turned, **fans
+        )
         bias = bias_param(self.d_output, self.initializer, **fans) if self.bias else None
         return {"weight": weight, "bias": bias}
 
@@ -64,7 +68,7 @@ class Bias(Config):
 
 
 class ScaleShift(Config):
-    """`weight * x + bias` with two trained scalars, each `[1]`. By default they start at 1 and 0."""
+    """`weight * x + bias` with two trained scalars, each `[1]`. They default to 1 and 0."""
 
     initializer: Initializer | None = None
 
@@ -98,4 +102,4 @@ class Embedding(Config):
         ids = as_index(inputs.integers(x, "ids"))
         message = f"got the id {{}}, wanted ids from 0 to {self.n_embedding - 1}"
         m.require((ids >= 0) & (ids < self.n_embedding), message, ids)
-        return lookup(m.weight, ids)
+        return lookup(None, m.weight, ids)

@@ -1,5 +1,6 @@
 """Losses, called as `apply(params, output, target, reduction="mean")`. None of them broadcasts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from fnn.core.module import Module
 from fnn.layers import inputs
 from fnn.ops.loss import cross_entropy, label_cross_entropy, one_hot
 from fnn.ops.numerics import as_index, nan_unless, widen
+
+__all__ = ["CrossEntropy", "Mse"]
 
 
 def _pair(output: Any, target: Any) -> tuple[Any, Any]:
@@ -50,15 +53,15 @@ class Mse(Config):
 
 
 class CrossEntropy(Config):
-    """Cross-entropy of scores `[..., classes]` with labels `[...]` or soft targets `[..., classes]`.
+    """Cross-entropy of scores `[..., classes]` with labels `[...]`, or soft targets like scores.
 
     It matches PyTorch's. Labels in `pad_tokens` add nothing and are left out of the mean; a soft
     target's mass on them is dropped likewise. `weights` has one entry per class. With
     `logits=False` the scores are probabilities.
     """
 
-    pad_tokens: tuple[int, ...] | None = None
-    weights: tuple[Positive, ...] | None = None
+    pad_tokens: Sequence[int] | None = None
+    weights: Sequence[Positive] | None = None
     smoothing: Probability | None = None
     logits: bool = True
 
@@ -66,15 +69,20 @@ class CrossEntropy(Config):
         self, m: Module, output: Any, /, target: Any = None, *, reduction: str = "mean"
     ) -> jax.Array:
         output, target = _pair(output, target)
-        scores, target = inputs.floats(output, "classes", name="output"), inputs.array(target, "target")
+        scores, target = (
+            inputs.floats(output, "classes", name="output"),
+            inputs.array(target, "target"),
+        )
         soft = jnp.issubdtype(target.dtype, jnp.floating)
         if target.shape != (scores.shape if soft else scores.shape[:-1]):
             raise ShapeError(
-                f"got {describe(target)} as the target of {describe(scores)}, wanted integer labels "
-                f"{list(scores.shape[:-1])} or float targets {list(scores.shape)}"
+                f"got {describe(target)} as the target of {describe(scores)}, wanted integer "
+                f"labels {list(scores.shape[:-1])} or float targets {list(scores.shape)}"
             )
         if self.weights is not None and len(self.weights) != scores.shape[-1]:
-            raise ShapeError(f"got {describe(scores)}, wanted the {len(self.weights)} weighted classes")
+            raise ShapeError(
+                f"got {describe(scores)}, wanted the {len(self.weights)} weighted classes"
+            )
         losses, weights = self._soft(scores, target) if soft else self._hard(m, scores, target)
         return _reduce(losses, reduction, weights)
 
@@ -98,13 +106,17 @@ class CrossEntropy(Config):
 
     def _soft(self, scores: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
         target = widen(target)
-        padding = inputs.last_axis(np.isin(np.arange(target.shape[-1]), self.pad_tokens or ()), target)
+        padding = inputs.last_axis(
+            np.isin(np.arange(target.shape[-1]), self.pad_tokens or ()), target
+        )
         counted = 1 - jnp.where(padding, target, 0).sum(-1)
         return self._of_mass(scores, jnp.where(padding, 0, target), counted), counted
 
     def _of_mass(self, scores: jax.Array, mass: jax.Array, counted: jax.Array) -> jax.Array:
         if self.smoothing:
-            mass = (1 - self.smoothing) * mass + self.smoothing / mass.shape[-1] * counted[..., None]
+            mass = (1 - self.smoothing) * mass + self.smoothing / mass.shape[-1] * counted[
+                ..., None
+            ]
         return cross_entropy(scores, self._weighted(mass), self.logits)
 
     def _weighted(self, mass: jax.Array) -> jax.Array:

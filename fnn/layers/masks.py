@@ -7,6 +7,8 @@ from fnn.core.errors import ConfigError
 from fnn.core.fields import Count, Mismatch, Size, spelling
 from fnn.core.storable import Storable, variant
 
+__all__ = ["AttentionMask"]
+
 
 class AttentionMask(Storable):
     """`Causal`, `Window(n)` or `Power(block, window)`. A layer takes None for no mask.

@@ -17,6 +17,8 @@ from fnn.layers.inputs import each
 from fnn.ops.norm import layer_norm, moments, standardise
 from fnn.ops.numerics import widen
 
+__all__ = ["BatchNorm", "LayerNorm"]
+
 
 def _affine(size: int, bias: bool = True) -> dict[str, Any]:
     shift = Param((size,), cast=False) if bias else None

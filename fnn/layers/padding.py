@@ -1,11 +1,13 @@
 """How convolutions and pools pad their input."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from fnn.core.errors import ConfigError
-from fnn.core.fields import Count, Mismatch, normalise, spelling
+from fnn.core.fields import Count, Holds, Mismatch, normalise, spelling
 from fnn.core.storable import Storable, variant
+
+__all__ = ["PaddingConfig1d", "PaddingConfig2d"]
 
 
 class Padding(Storable, abstract=True):
@@ -72,7 +74,11 @@ class Padding(Storable, abstract=True):
     @classmethod
     def _decode(cls, data: Any) -> Self:
         tag, payload = variant(data)
-        return cls.Explicit(payload) if spelling(tag, ["Explicit"]) == "Explicit" else cls._coerce(data)
+        return (
+            cls.Explicit(payload)
+            if spelling(tag, ["Explicit"]) == "Explicit"
+            else cls._coerce(data)
+        )
 
     def _source(self) -> Any:
         name = f"{type(self).__name__}.{self.kind}"
@@ -91,5 +97,6 @@ class PaddingConfig2d(Padding):
     rank = 2
 
 
-#: What a layer's `padding` field takes. It always holds a `Padding` afterwards.
-Shorthand = str | int | Sequence[int]
+# What a layer's `padding` field takes.
+Padding1d = Annotated[PaddingConfig1d | str | int | Sequence[int], Holds(PaddingConfig1d)]
+Padding2d = Annotated[PaddingConfig2d | str | int | Sequence[int], Holds(PaddingConfig2d)]

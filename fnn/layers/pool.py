@@ -10,10 +10,12 @@ from fnn.core import files
 from fnn.core.errors import ConfigError
 from fnn.core.module import Module
 from fnn.layers.inputs import each
-from fnn.layers.padding import PaddingConfig2d
-from fnn.layers.spatial import Pair, Sliding
+from fnn.layers.padding import Padding2d, PaddingConfig2d
+from fnn.layers.spatial import Pair, Sliding, as_tuple
 from fnn.ops.pool import max_pool
 from fnn.ops.windows import Window
+
+__all__ = ["MaxPool2d"]
 
 
 class MaxPool2d(Sliding):
@@ -25,15 +27,17 @@ class MaxPool2d(Sliding):
     kernel_size: Pair
     stride: Pair | None = None
     _: KW_ONLY
-    padding: PaddingConfig2d = PaddingConfig2d.Valid
+    padding: Padding2d = PaddingConfig2d.Valid
     dilation: Pair = (1, 1)
     ceil_mode: bool = False
     channels_last: bool = False
 
     def __post_init__(self) -> None:
         vars(self)["stride"] = self.stride or self.kernel_size
-        spans = Window(self.kernel_size, (), self.dilation, ()).spans
-        if any(amount >= span for amount, span in zip(self.padding.sides, spans * 2, strict=False)):
+        spans = Window(as_tuple(self.kernel_size), (), as_tuple(self.dilation), ()).spans
+        if any(
+            amount >= span for amount, span in zip(self._padding().sides, spans * 2, strict=False)
+        ):
             raise ConfigError(f"got {self.padding}, wanted less than the window's span {spans}")
 
     def _window(self, lengths: tuple[int, ...]) -> Window:
@@ -46,7 +50,9 @@ class MaxPool2d(Sliding):
         ):
             # As in PyTorch, the last window must start inside the input or its leading padding.
             last = min(-((span - n - before - after) // stride), (n + before - 1) // stride)
-            padding.append((before, max(last * stride + span - n - before, 0) if last >= 0 else after))
+            padding.append(
+                (before, max(last * stride + span - n - before, 0) if last >= 0 else after)
+            )
         return dataclasses.replace(window, padding=tuple(padding))
 
     @each

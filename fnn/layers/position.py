@@ -16,6 +16,8 @@ from fnn.layers.sequences import Cached, KeyQueryValue
 from fnn.ops.numerics import as_index, nan_unless
 from fnn.ops.rotary import rotate
 
+__all__ = ["Rotary"]
+
 
 def positions_of(m: Module, x: jax.Array, positions: Any, mask_pad: Any) -> jax.Array:
     """The given `positions`, or a count that skips padding and goes on from chunk to chunk."""
@@ -32,7 +34,9 @@ def positions_of(m: Module, x: jax.Array, positions: Any, mask_pad: Any) -> jax.
         return jnp.maximum(counted, 0)
     given = as_index(inputs.integers(positions, "positions"))
     given = inputs.fitted(given, "positions", batch, [length])
-    return given if mask_pad is None else jnp.where(sequences.valid_positions(x, mask_pad), given, 0)
+    return (
+        given if mask_pad is None else jnp.where(sequences.valid_positions(x, mask_pad), given, 0)
+    )
 
 
 class Rotary(Config):
@@ -56,7 +60,9 @@ class Rotary(Config):
             query = self._turn(m, query, sequences.query_positions(at, query.shape[-2]))
             return KeyQueryValue(key, query, x.value)
         if isinstance(x, tuple | list):
-            return tuple(self.forward(m, item, positions=positions, mask_pad=mask_pad) for item in x)
+            return tuple(
+                self.forward(m, item, positions=positions, mask_pad=mask_pad) for item in x
+            )
         return self._turn_all(m, x, positions, mask_pad)[0]
 
     def _turn_all(self, m: Module, x: Any, positions: Any, mask_pad: Any) -> tuple[Any, jax.Array]:

@@ -10,6 +10,8 @@ from fnn.core.errors import ShapeError, describe
 from fnn.core.module import Module
 from fnn.layers import inputs
 
+__all__ = ["Cached", "KeyQueryValue"]
+
 
 class KeyQueryValue(NamedTuple):
     """What `KQV` gives and `Attention` takes, in Burn's order. Build it by keyword."""
@@ -24,7 +26,7 @@ class KeyQueryValue(NamedTuple):
 class Cached:
     """What `Cache` gives: `values [..., slots, features]`, oldest first, and `valid [..., slots]`.
 
-    A slot is not valid while it is empty or if it holds padding. `positions [..., slots]` says where
+    A slot that is empty or holds padding is not valid. `positions [..., slots]` says where
     each stood in the stream; without it, they count from the first valid slot.
     """
 

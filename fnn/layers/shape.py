@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
 
@@ -19,6 +19,8 @@ from fnn.core.storable import variant
 from fnn.layers import inputs
 from fnn.layers.inputs import each
 from fnn.ops.numerics import widen
+
+__all__ = ["Cat", "Flatten", "Reshape", "Squeeze", "Stack", "Sum", "Unsqueeze"]
 
 
 class Flatten(Config):
@@ -36,7 +38,9 @@ class Flatten(Config):
         start = inputs.axis(self.start, x)
         end = x.ndim if self.end is None else self.end + x.ndim * (self.end < 0)
         if not start < end <= x.ndim:
-            raise ShapeError(f"got {describe(x)}, which has no axes from {self.start} to {self.end}")
+            raise ShapeError(
+                f"got {describe(x)}, which has no axes from {self.start} to {self.end}"
+            )
         return jax.lax.collapse(x, start, end)
 
     @classmethod
@@ -56,17 +60,19 @@ class Flatten(Config):
 
 _Sizes = Annotated[
     tuple[int, ...],
-    Require(lambda s: min(s, default=0) >= -1 and s.count(-1) < 2, "sizes, zeros and at most one -1"),
+    Require(
+        lambda s: min(s, default=0) >= -1 and s.count(-1) < 2, "sizes, zeros and at most one -1"
+    ),
 ]
 
 
 class Reshape(Config):
-    """Reshapes the whole array. In `shape`, 0 copies the input's size there, and one -1 is inferred.
+    """Reshapes the whole array. In `shape`, 0 copies the input's size and one -1 is inferred.
 
     A tuple of shapes gives each item of a tuple its own.
     """
 
-    shape: tuple[Any, ...]
+    shape: Sequence[Any]
 
     def __post_init__(self) -> None:
         vars(self)["shape"] = _checked_shape(self.shape)
@@ -84,7 +90,9 @@ class Reshape(Config):
     @classmethod
     def _from_burn(cls, struct: dict[str, Any]) -> dict[str, Any]:
         pairs = struct.items()
-        return files.unique([("shape", _shape_from_burn(v)) if k == "args" else (k, v) for k, v in pairs])
+        return files.unique(
+            [("shape", _shape_from_burn(v)) if k == "args" else (k, v) for k, v in pairs]
+        )
 
 
 def _is_nested(shape: Any) -> bool:
@@ -110,10 +118,12 @@ def _shape_from_burn(args: Any) -> Any:
     raise ConfigError(f'Reshape.args: got {describe(args)}, wanted the form {{"R2": [0, -1]}}')
 
 
-def _reshape(shape: tuple[Any, ...], x: Any) -> Any:
+def _reshape(shape: Sequence[Any], x: Any) -> Any:
     if _is_nested(shape) or isinstance(x, tuple | list):
         if not isinstance(x, tuple | list) or (_is_nested(shape) and len(x) != len(shape)):
-            raise ShapeError(f"got {describe(x)}, wanted a tuple of {len(shape)}, one for each shape")
+            raise ShapeError(
+                f"got {describe(x)}, wanted a tuple of {len(shape)}, one for each shape"
+            )
         items = map(_reshape, shape if _is_nested(shape) else [shape] * len(x), x)
         return getattr(x, "_make", type(x))(items)
     x = inputs.array(x)
@@ -134,7 +144,9 @@ class Squeeze(Config):
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         x = inputs.array(x)
         if x.shape[inputs.axis(self.dim, x)] != 1 or x.ndim < 2:
-            raise ShapeError(f"got {describe(x)}, wanted size 1 on axis {self.dim}, and another axis")
+            raise ShapeError(
+                f"got {describe(x)}, wanted size 1 on axis {self.dim}, and another axis"
+            )
         return x.squeeze(self.dim)
 
 
@@ -211,7 +223,9 @@ class Sum(Config):
     `dim` has no effect. Burn's files hold it, so it is kept.
     """
 
-    reductionmode: Annotated[Literal["Component", "Tensor"] | int, Accept(_reduction_mode)] = "Component"
+    reductionmode: Annotated[Literal["Component", "Tensor"] | int, Accept(_reduction_mode)] = (
+        "Component"
+    )
     _: KW_ONLY
     dim: int = 0
 

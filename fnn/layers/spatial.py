@@ -2,20 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Self
 
 import jax
 
 from fnn.core.config import Config
 from fnn.core.errors import ShapeError, describe
-from fnn.core.fields import Size
+from fnn.core.fields import Holds, Size
 from fnn.core.module import Module
 from fnn.layers import inputs
 from fnn.layers.padding import Padding
 from fnn.ops.windows import Window
 
-Pair = tuple[Size, Size]
+Pair = Annotated[int | Sequence[int], Holds(tuple[Size, Size])]
 
 
 def as_tuple(value: Any) -> tuple[int, ...]:
@@ -23,14 +23,16 @@ def as_tuple(value: Any) -> tuple[int, ...]:
 
 
 class Sliding(Config, abstract=True):
-    """A layer with the fields `kernel_size`, `stride`, `dilation`, `padding` and `channels_last`."""
+    """A layer with `kernel_size`, `stride`, `dilation`, `padding` and `channels_last`."""
 
     def _padding(self) -> Padding:
         return self._values()["padding"]
 
     def _window(self, lengths: tuple[int, ...]) -> Window:
         fields = self._values()
-        kernel, stride, dilation = (as_tuple(fields[n]) for n in ("kernel_size", "stride", "dilation"))
+        kernel, stride, dilation = (
+            as_tuple(fields[n]) for n in ("kernel_size", "stride", "dilation")
+        )
         spans = Window(kernel, stride, dilation, ()).spans
         padding = self._padding().amounts(lengths, spans, stride)
         return Window(kernel, stride, dilation, padding, fields["channels_last"])

@@ -21,6 +21,13 @@ from fnn.layers.norm import LayerNorm
 from fnn.layers.position import Rotary
 from fnn.layers.wrappers import Repeat
 
+__all__ = [
+    "PositionWiseFeedForward",
+    "TransformerEncoder",
+    "TransformerEncoderInput",
+    "TransformerEncoderLayer",
+]
+
 MAX_LAYERS = 10_000
 
 
@@ -49,7 +56,7 @@ class PositionWiseFeedForward(Config):
 class TransformerEncoderLayer(Config):
     """One block of an encoder, from any parts: `mha` with `norm_1`, then `pwff` with `norm_2`.
 
-    Each sub-block `f` gives `norm(x + dropout(f(x)))`, or `x + dropout(f(norm(x)))` if `norm_first`.
+    A sub-block `f` gives `norm(x + dropout(f(x)))`, or `x + dropout(f(norm(x)))` if `norm_first`.
     """
 
     mha: Config
@@ -130,10 +137,14 @@ class TransformerEncoder(Config):
             activation=self.activation,
         )
         norm = LayerNorm(self.d_model, self.layer_norm_eps)
-        layer = TransformerEncoderLayer(mha, pwff, norm, norm, Dropout(self.dropout), self.norm_first)
+        layer = TransformerEncoderLayer(
+            mha, pwff, norm, norm, Dropout(self.dropout), self.norm_first
+        )
         return {"layers": Repeat(layer, self.n_layers) if self.scan else [layer] * self.n_layers}
 
-    def forward(self, m: Module, x: Any, *, mask_pad: Any = None, mask_attn: Any = None) -> jax.Array:
+    def forward(
+        self, m: Module, x: Any, *, mask_pad: Any = None, mask_attn: Any = None
+    ) -> jax.Array:
         if isinstance(x, TransformerEncoderInput):
             mask_pad = mask_pad if x.padding is None else x.padding
             mask_attn = mask_attn if x.attention is None else x.attention

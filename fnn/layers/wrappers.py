@@ -17,6 +17,8 @@ from fnn.core.fields import Require, Size
 from fnn.core.parts import Leaf, Param, Path, Variable, flatten, nest
 from fnn.core.scope import Scope
 
+__all__ = ["Precision", "Remat", "Repeat", "Tied", "Vmap"]
+
 
 class _Stacked(Wrapper, abstract=True):
     n: Size
@@ -60,7 +62,9 @@ class Repeat(_Stacked):
                     raise _DtypeChanged(jax.tree.map(jnp.result_type, y))
             elif _outline(x, describe) != _outline(y, describe):
                 got, wanted = jax.tree.map(describe, (y, x))
-                raise ShapeError(f"got {got} from the layer, wanted the same as its input: {wanted}")
+                raise ShapeError(
+                    f"got {got} from the layer, wanted the same as its input: {wanted}"
+                )
             return y, effects
 
         stacks = self._stacks(scope)

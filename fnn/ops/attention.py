@@ -46,7 +46,10 @@ def hidden_by(pattern: Pattern, query: jax.Array, key: jax.Array) -> Any:
 
 def hide(pattern: Pattern, context: Context, scores: jax.Array) -> jax.Array:
     """`scores [..., heads, Tq, Tk]` with -inf where a key is hidden."""
-    query, key = context.query_positions[..., None, :, None], context.key_positions[..., None, None, :]
+    query, key = (
+        context.query_positions[..., None, :, None],
+        context.key_positions[..., None, None, :],
+    )
     hidden = hidden_by(pattern, query, key)
     if context.hidden_keys is not None:
         hidden = hidden | context.hidden_keys[..., None, None, :]
@@ -61,7 +64,11 @@ def exponentials(pattern: Pattern, scores: jax.Array) -> tuple[jax.Array, jax.Ar
     top = jnp.maximum(top, 0) if pattern.quiet else jnp.where(top == -jnp.inf, 0, top)
     numerators = jnp.exp(scores - top)
     total = numerators.sum(-1, keepdims=True)
-    return numerators, total + jnp.exp(-top) if pattern.quiet else jnp.where(total == 0, 1, total), top
+    return (
+        numerators,
+        total + jnp.exp(-top) if pattern.quiet else jnp.where(total == 0, 1, total),
+        top,
+    )
 
 
 def plain(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from fnn.ops import dropout
 from fnn.ops.attention import Context, Pattern, exponentials, hide, plain
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import Tuned, is_large, largest_divisor, sealed
+from fnn.ops.tuning import Tuned, is_large, largest_divisor
 
 MIN_SCORES = 2**19  # fewer than these fit in the cache at once
 MIN_QUERIES = 16  # decoding reads each key once anyway
@@ -36,11 +36,11 @@ def attention(
 
 
 class _Band(NamedTuple):
-    """`count` blocks of `rows` queries, from `start` on. Each needs at most `keys` keys."""
+    """`blocks` blocks of `rows` queries, from `start` on. Each needs at most `keys` keys."""
 
     start: int
     rows: int
-    count: int
+    blocks: int
     keys: int
 
 
@@ -121,7 +121,7 @@ def _sweep(
     def some_heads(inputs: Any) -> tuple[Any, Any]:
         unit, arrays = inputs
         masks = jax.tree.map(lambda x: pick(x, unit), context[:4])
-        local = Context(*masks, context.seed, context.prob)
+        local = Context(*masks)._replace(seed=context.seed, prob=context.prob)
         head = jnp.uint32(unit[:, None]) * heads + jnp.arange(heads, dtype=jnp.uint32)[None]
 
         def step(band: _Band, carry: Any, index: Any) -> tuple[Any, Any]:
@@ -131,16 +131,18 @@ def _sweep(
 
         carry, pieces = start(arrays), []
         for band in _bands(pattern, queries, keys):
-            if band.count == 1:
+            if band.blocks == 1:
                 carry, rows = step(band, carry, 0)
             else:
-                indices = jnp.arange(band.count)
+                indices = jnp.arange(band.blocks)
                 carry, rows = jax.lax.scan(functools.partial(step, band), carry, indices)
                 rows = jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4), rows)
             pieces.append(rows)
         return carry, jax.tree.map(lambda *x: jnp.concatenate(x, 2), *pieces)
 
-    inputs = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), (jnp.arange(units), arrays))
+    inputs = jax.tree.map(
+        lambda x: x.reshape(-1, together, *x.shape[1:]), (jnp.arange(units), arrays)
+    )
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(some_heads, inputs))
 
 
@@ -169,7 +171,9 @@ def _forward(pattern: Pattern, query: Any, key: Any, value: Any, context: Contex
         y = jnp.einsum("nhqk,nkd->nhqd", block.drop(numerators), block.columns(v))
         return None, (y / total, top + jnp.log(total))
 
-    _, (y, log_total) = _sweep(pattern, context, *_prepare(query, key, value), visit, lambda _: None)
+    _, (y, log_total) = _sweep(
+        pattern, context, *_prepare(query, key, value), visit, lambda _: None
+    )
     return _by_position(y, query), [log_total]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned, is_large, largest_divisor, sealed
 from fnn.ops.windows import MAX_TAPS, Window, spread, taps
@@ -19,8 +20,14 @@ MAX_EXAMPLE_COLUMNS = 2**24  # a block holds at least one example
 DEPTHWISE_BLOCK = 8  # examples
 
 
-def conv(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Cross-correlates `x` with `weight [out, in / groups, *kernel]`."""
+@operation
+def conv(window: Window, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """Cross-correlates `x` with `weight [out, in / groups, *kernel]`, and adds `bias [out]`."""
+    y = _correlate(window, x, weight)
+    return y if bias is None else y + bias.reshape(window.around([1] * len(window.kernel), 1, -1))
+
+
+def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     channels, columns = window.channels(x.shape), _example_columns(window, x)
     if window.size <= MAX_TAPS and is_large(x.shape[0] * columns, MIN_COLUMNS):
         if weight.shape[:2] == (channels, 1):
@@ -48,7 +55,9 @@ def _example_columns(window: Window, x: jax.Array) -> int:
     return window.channels(x.shape) * window.size * math.prod(window.output_space(x.shape))
 
 
-def _sum_over_blocks(function: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
+def _sum_over_blocks(
+    function: Callable[..., jax.Array], most: int, *arrays: jax.Array
+) -> jax.Array:
     """The sum of `function` over blocks of at most `most` examples."""
     size = largest_divisor(len(arrays[0]), most)
     blocks = [x.reshape(-1, size, *x.shape[1:]) for x in arrays]

@@ -5,13 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnn.ops.naming import operation
 from fnn.ops.numerics import as_index, widen
 from fnn.ops.tuning import Tuned, is_large, sealed
 
 MIN_ELEMENTS = 2**17  # of input and output together; smaller arrays stay in the cache
 
 
-def linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None, turned: bool = False) -> jax.Array:
+def linear(
+    x: jax.Array, weight: jax.Array, bias: jax.Array | None, turned: bool = False
+) -> jax.Array:
     """`x [..., n] @ weight [n, m] + bias [m]`. A `turned` weight is stored as `[m, n]`."""
     x, weight = (a.astype(jnp.result_type(x, weight)) for a in (x, weight))
     rows = x.size // x.shape[-1]
@@ -56,7 +59,8 @@ def _backward(turned: bool, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> l
 _tuned = Tuned(plain, _forward, _backward, inexact=3)
 
 
-def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
+@operation
+def lookup(_: None, table: jax.Array, ids: jax.Array) -> jax.Array:
     """The rows of `table [n, d]` at `ids [...]`, and NaN for an id outside it."""
     sharding = jax.typeof(ids).sharding
     mesh = jax.typeof(table).sharding.mesh if sharding.mesh.empty else sharding.mesh

@@ -48,7 +48,10 @@ def _forward(_: None, scores: jax.Array, labels: jax.Array) -> Any:
         block = widen(jax.lax.dynamic_slice_in_dim(rows, index * size, size))
         top = block.max(-1, keepdims=True)
         new = top, jnp.log(jnp.exp(block - top).sum(-1, keepdims=True))
-        return [jax.lax.dynamic_update_slice_in_dim(*p, index * size, 0) for p in zip(found, new, strict=True)]
+        return [
+            jax.lax.dynamic_update_slice_in_dim(*p, index * size, 0)
+            for p in zip(found, new, strict=True)
+        ]
 
     empty = widen(jnp.zeros((len(rows), 1), rows.dtype))
     top, rest = jax.lax.fori_loop(0, -(-len(rows) // size), step, [empty, empty])

@@ -12,7 +12,7 @@ MIN_ELEMENTS = 2**16
 
 
 def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Mean and biased variance, with the axes kept. Two passes, as one loses a large mean's digits."""
+    """Mean and biased variance, with the axes kept. One pass would lose a large mean's digits."""
     x = widen(x)
     mean = x.mean(axes, keepdims=True)
     return mean, jnp.square(x - mean).mean(axes, keepdims=True)
@@ -22,7 +22,9 @@ def standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, epsilon: flo
     return (widen(x) - mean) * jax.lax.rsqrt(widen(variance) + epsilon)
 
 
-def layer_norm(epsilon: float, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+def layer_norm(
+    epsilon: float, x: jax.Array, weight: jax.Array, bias: jax.Array | None
+) -> jax.Array:
     """Normalises the last axis."""
     return (_tuned if is_large(x.size, MIN_ELEMENTS) else plain)(epsilon, x, weight, bias)
 
@@ -47,7 +49,9 @@ def _backward(epsilon: float, arrays: Any, y: Any, saved: Any, dy: jax.Array) ->
     rows, dy = (widen(a).reshape(-1, x.shape[-1]) for a in (x, dy))
     unit = standardise(rows, mean, variance, epsilon)
     both, share = dy * unit, weight.astype(dy.dtype)[:, None] / x.shape[-1]
-    dx = (dy * weight[None] - dy @ share - unit * (both @ share)) * jax.lax.rsqrt(variance + epsilon)
+    dx = (dy * weight[None] - dy @ share - unit * (both @ share)) * jax.lax.rsqrt(
+        variance + epsilon
+    )
     gradients = [dx.reshape(x.shape).astype(x.dtype), both.sum(0).astype(weight.dtype)]
     return gradients + ([] if bias is None else [dy.sum(0).astype(bias.dtype)])
 

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnn.ops.naming import operation
 from fnn.ops.tuning import Tuned, is_large, sealed
 from fnn.ops.windows import MAX_TAPS, Window, spread, taps
 
 MIN_ELEMENTS = 2**12
 
 
+@operation
 def max_pool(window: Window, x: jax.Array) -> jax.Array:
     """The maximum of each window. The first of equal values gets the gradient, as in PyTorch."""
     tuned = window.size <= MAX_TAPS and is_large(x.size, MIN_ELEMENTS)

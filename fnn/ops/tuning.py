@@ -21,6 +21,8 @@ from jax.interpreters import ad, batching, mlir
 
 Function = Callable[..., Any]
 
+SCOPE = "fnn_cpu_path"  # marks tuned code in a profile
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
@@ -147,7 +149,9 @@ class _Call:
     def pull(self, *values: Any) -> Any:
         count = self.structure.num_leaves
         y, *saved, dy = values[count:]
-        return self.op.backward(self.options, self.structure.unflatten(values[:count]), y, saved, dy)
+        return self.op.backward(
+            self.options, self.structure.unflatten(values[:count]), y, saved, dy
+        )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -200,9 +204,9 @@ def _lowering(function: Function) -> Any:
 def _lower_on_cpu(context: Any, *values: Any, plain: Function, tuned: Function) -> Any:
     # The partitioner would gather every operand of a loop, and it alone knows of `in_shardings`.
     alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
-    return _lowering(tuned if alone and all(map(is_ordinary, context.avals_in)) else plain)(
-        context, *values
-    )
+    if not (alone and all(map(is_ordinary, context.avals_in))):
+        return _lowering(plain)(context, *values)
+    return _lowering(jax.named_scope(SCOPE)(lambda *arrays: tuned(*arrays)))(context, *values)
 
 
 def _run_eagerly(primitive: Primitive, *arrays: Any, **params: Any) -> Any:
@@ -220,7 +224,7 @@ def _plain_tangents(plain: Function, primals: Any, tangents: Any, moving: list[i
         changes = dict(zip(moving, moved, strict=True))
         return plain(*(changes.get(index, x) for index, x in enumerate(primals)))
 
-    return jax.jvp(function, *([values[i] for i in moving] for values in (primals, tangents)))[1]
+    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
 
 
 def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from fnn.ops.windows import MAX_TAPS, Window, spread, taps
 
 
 def unfold(window: Window, x: jax.Array) -> jax.Array:
-    """`[B, C, *space]` to `[B, C * taps, positions]`; with channels last, `[B, positions, C * taps]`."""
+    """`[B, C, *space]` to `[B, C * taps, positions]`, or its transpose with channels last."""
     columns = _tuned(window, x) if window.size <= MAX_TAPS else plain(window, x)
     rank = len(window.kernel)
     if window.channels_last:
@@ -27,7 +27,9 @@ def plain(window: Window, x: jax.Array) -> jax.Array:
     for axis, count in enumerate(window.output_space(x.shape)):
         stride, starts = window.stride[axis], range(0, window.spans[axis], window.dilation[axis])
         slices = [
-            jax.lax.slice_in_dim(columns, at, at + (count - 1) * stride + 1, stride, window.axes[axis])
+            jax.lax.slice_in_dim(
+                columns, at, at + (count - 1) * stride + 1, stride, window.axes[axis]
+            )
             for at in starts
         ]
         columns = jax.lax.collapse(jnp.stack(slices, -1), rank + 2)

@@ -92,7 +92,9 @@ def spread(window: Window, shape: Sequence[int], tap: Callable[[int, Any], jax.A
     phases: dict[Ints, jax.Array] = {}
     for index, offset in enumerate(window.offsets()):
         axes = zip(offset, window.padding, window.stride, strict=True)
-        moves, phase = zip(*(divmod(at - pads[0], stride) for at, pads, stride in axes), strict=True)
+        moves, phase = zip(
+            *(divmod(at - pads[0], stride) for at, pads, stride in axes), strict=True
+        )
         ends = zip(moves, lengths, counts, strict=True)
         amounts = [(move, length - count - move) for move, length, count in ends]
         term = tap(index, lambda x, amounts=amounts: window.pad(x, amounts))

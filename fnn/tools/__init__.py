@@ -1,0 +1,1 @@
+"""Tools that read and rewrite models, all on one path language."""

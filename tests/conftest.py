@@ -1,0 +1,22 @@
+import os
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to TF32
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+
+# Compiling takes most of the suite's time, and quicker code generation halves it. CI runs the slow
+# tests, which hold the large inputs, with XLA_FLAGS empty: as users compile.
+QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", QUICK + OLD_EMITTERS)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_code():
+    """A process can map only so many compiled programs."""
+    yield
+    jax.clear_caches()
