@@ -12,17 +12,28 @@ from fnn.core.fields import NonNegative, Probability, Size
 from fnn.core.initializers import Ones
 from fnn.core.module import Module
 from fnn.core.parts import Param, State
+from fnn.core.storable import CLASSES
 from fnn.layers import inputs
 from fnn.layers.inputs import each
-from fnn.ops.norm import layer_norm, moments, standardise
+from fnn.ops.norm import Norm, layer_norm, moments, standardise
 from fnn.ops.numerics import widen
 
-__all__ = ["BatchNorm", "LayerNorm"]
+__all__ = ["BatchNorm", "LayerNorm", "RmsNorm"]
 
 
 def _affine(size: int, bias: bool = True) -> dict[str, Any]:
     shift = Param((size,), cast=False) if bias else None
     return {"weight": Param((size,), Ones(), cast=False), "bias": shift}
+
+
+def channel_axis(x: jax.Array, channels: int | None, last: bool) -> int:
+    """The channel axis of `[batch, channels, ...]`, or the last one. None stands for any number."""
+    here, there = (-1, 1) if last else (1, -1)
+    if x.ndim < 2 or channels not in (None, x.shape[here]):
+        wanted = ("[batch, ..., {}]" if last else "[batch, {}, ...]").format(channels or "channels")
+        hint = f"; or use channels_last={not last}" * (x.ndim > 2 and x.shape[there] == channels)
+        raise ShapeError(f"got {describe(x)}, wanted {wanted}{hint}")
+    return here % x.ndim
 
 
 class LayerNorm(Config):
@@ -39,7 +50,22 @@ class LayerNorm(Config):
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         x = inputs.floats(x, self.d_model)
-        return layer_norm(self.epsilon, x, m.weight, m.bias if self.bias else None)
+        return layer_norm(Norm((-1,), self.epsilon), x, m.weight, m.bias if self.bias else None)
+
+
+class RmsNorm(Config):
+    """Divides `[..., d_model]` by the root mean square of its last axis, then applies `weight`."""
+
+    d_model: Size
+    epsilon: NonNegative = 1e-5
+
+    def parts(self) -> dict[str, Any]:
+        return _affine(self.d_model, bias=False)
+
+    @each
+    def forward(self, m: Module, x: jax.Array) -> jax.Array:
+        x = inputs.floats(x, self.d_model)
+        return layer_norm(Norm((-1,), self.epsilon, centred=False), x, m.weight, None)
 
 
 class BatchNorm(Config):
@@ -63,14 +89,10 @@ class BatchNorm(Config):
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         x = inputs.floats(x)
-        channel = x.ndim - 1 if self.channels_last else 1
-        if x.ndim < 2 or x.shape[channel] != self.num_features:
-            wanted = "[batch, ..., {}]" if self.channels_last else "[batch, {}, ...]"
-            hint = "; or use channels_last=True" * (x.ndim > 2 and x.shape[-1] == self.num_features)
-            raise ShapeError(f"got {describe(x)}, wanted {wanted.format(self.num_features)}{hint}")
+        channel = channel_axis(x, self.num_features, self.channels_last)
         others = tuple(axis for axis in range(x.ndim) if axis != channel)
         if m.train:
-            mean, variance = moments(x, others)
+            mean, variance = moments(Norm(others, self.epsilon), x)
             self._update(m, x, mean.ravel(), variance.ravel())
         else:
             mean, variance = (jnp.expand_dims(v, others) for v in (m.running_mean, m.running_var))
@@ -86,3 +108,7 @@ class BatchNorm(Config):
         for name, batch in ("running_mean", mean), ("running_var", unbiased):
             new = (1 - self.momentum) * widen(m[name]) + self.momentum * batch
             m.set(name, jax.lax.stop_gradient(new).astype(m[name].dtype))
+
+
+# The tags of Burn's NormalizationConfig.
+CLASSES.update(Batch=BatchNorm, Layer=LayerNorm, Rms=RmsNorm)

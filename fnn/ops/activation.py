@@ -12,6 +12,23 @@ from fnn.ops.tuning import Tuned, is_large
 MIN_ELEMENTS = 2**16
 
 
+# These select where jax.nn takes maxima, which would halve or move the gradient at a kink.
+
+
+def leaky_relu(x: jax.Array, slope: Any) -> jax.Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+def unit_clip(x: jax.Array, slope: float, offset: float) -> jax.Array:
+    """`slope * x + offset`, held between 0 and 1."""
+    scaled = slope * x  # compared alone, as a fused multiply-add would round the kinks away
+    return jnp.where(scaled <= -offset, 0, jnp.where(scaled >= 1 - offset, 1, scaled + offset))
+
+
+def shrink(x: jax.Array, threshold: float, amount: float) -> jax.Array:
+    return jnp.where(jnp.abs(x) <= threshold, 0, jnp.where(x > 0, x - amount, x + amount))
+
+
 def gelu(x: jax.Array, approximate: bool = False) -> jax.Array:
     if approximate:
         return jax.nn.gelu(widen(x), approximate=True).astype(x.dtype)
