@@ -30,4 +30,8 @@ from fnn.layers.shape import *
 from fnn.layers.transformer import *
 from fnn.layers.unfold import *
 from fnn.layers.wrappers import *
+from fnn.tools.capturing import *
+from fnn.tools.comparing import *
 from fnn.tools.summaries import *
+from fnn.tools.surgery import *
+from fnn.tools.trees import *

@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 
 from fnn.core.config import Config
 from fnn.core.errors import describe
-from fnn.core.parts import Tree, flatten, nest
+from fnn.core.parts import Tree
 from fnn.tools import paths, streaming
+from fnn.tools.trees import by_path, from_paths
 
 TOLERANCE = 1e-4  # of an array's largest value
 _TRAIN, _EVAL = True, False
@@ -193,15 +194,14 @@ def _check_value(config: Config) -> None:
 
 
 def _check_used(subject: _Subject, unused: Sequence[str]) -> None:
-    params = {"/".join(path): x for path, x in flatten(subject.given[0])}
-    gradients = {"/".join(path): x for path, x in flatten(subject.result["gradient"][0])}
+    params, gradients = by_path(subject.given[0]), by_path(subject.result["gradient"][0])
     idle = []
     for name in params.keys() - paths.choose(params, unused, below=True):
         if not gradients[
             name
         ].any():  # a zero gradient can be right: see whether a NaN gets through
             spoilt = params | {name: np.full_like(params[name], np.nan)}
-            given = nest((tuple(p.split("/")), x) for p, x in spoilt.items()), *subject.given[1:]
+            given = from_paths(spoilt), *subject.given[1:]
             result = subject.jitted_pull(given, subject.cotangents)
             if not any(np.isnan(x).any() for x in _floats((result["output"], result["state"]))):
                 idle.append(name)

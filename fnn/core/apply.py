@@ -115,7 +115,8 @@ def _run(config: "Config", setting: Setting, params: Tree, inputs: Any, side: Tr
     if setting.max_length and own_state is not None:
         own_state = nest(flatten(own_state))  # without the dicts of layers that keep nothing
     result = y if state is None else (y, own_state)
-    checks = [note for note in frame.notes if note.kind != "emit"]
+    result = (result, setting.watch(frame.notes)) if setting.watch else result
+    checks = [note for note in frame.notes if note.kind not in ("seen", "lost")]
     return _Checked.of(result, checks) if checks else result
 
 

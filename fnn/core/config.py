@@ -138,7 +138,8 @@ class Config(Storable, abstract=True):
         scope.check_names(self._parts)
         function = self._methods[method]
         keywords = signatures.keywords_for(function, args, scope.side)
-        return function(self, Module(scope), *args, **keywords)
+        scope.show(y := function(self, Module(scope), *args, **keywords))
+        return y
 
 
 class Wrapper(Config, abstract=True):
@@ -178,7 +179,7 @@ class Wrapper(Config, abstract=True):
 class Edited(Wrapper):
     """A layer with some children replaced, where `parts()` builds them from plain fields.
 
-    `w_scale` and `with_attention_dropout` return it for such layers. `children` maps a child's
+    `fnn.rewrite` and `w_scale` return it for such layers. `children` maps a child's
     name, such as `"up"` or `"blocks/0"`, to its replacement.
     """
 

@@ -1,5 +1,6 @@
 """`m`: a layer bound to its arrays for one call."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from fnn.core import keys
 from fnn.core.apply import Apply
 from fnn.core.errors import ConfigError, ShapeError, describe, suggest
 from fnn.core.parts import Items, Param, State, Tree, Variable, flatten, nest
-from fnn.core.scope import STREAM, Scope, merge_into
+from fnn.core.scope import STREAM, Note, Scope, merge_into
 
 if TYPE_CHECKING:
     from fnn.core.config import Config
@@ -82,8 +83,8 @@ class Module:
             merge_into(state, {name: value})
 
     def emit(self, name: str, value: Any) -> None:
-        """Offers a side output, such as an auxiliary loss. It costs nothing unless it is read."""
-        self._scope.note("emit", name, value)
+        """Offers a side output, such as an auxiliary loss, to `fnn.capture`. Unread, it is free."""
+        self._scope.show(value, name)
 
     def unbind(self, name: str) -> tuple[Apply, Tree, Tree]:
         """A child as `(apply, params, state)`, for use inside `lax.scan` or an ODE solver.
@@ -96,7 +97,9 @@ class Module:
             raise ConfigError(f"cannot unbind {name!r}: it is not a layer")
         scope = child._scope
         side = {k: v for k, v in scope.side.items() if k in scope.config._side_names}
-        apply = Apply(scope.config, {**side, "train": scope.train}, scope.setting)
+        scope.show(None, lost=True)
+        setting = dataclasses.replace(scope.setting, watch=None)
+        apply = Apply(scope.config, {**side, "train": scope.train}, setting)
         return apply, dict(scope.params), nest(flatten(scope.state or {}))
 
     def require(self, ok: Any, message: str, value: Any = 0) -> None:
@@ -111,7 +114,9 @@ class Module:
         )
         bits, least = jax.lax.bitcast_convert_type(value, jnp.int32), jnp.iinfo(jnp.int32).min
         offender = jnp.max(jnp.where(ok, least, bits), initial=least)
-        self._scope.note(value.dtype.name, message, (~jnp.all(ok), offender))
+        if (frame := self._scope.frame).is_current:  # or the verdict could not leave its transform
+            verdict = ~jnp.all(ok), offender
+            frame.notes.append(Note(verdict, value.dtype.name, self._scope.title, message))
 
     def stream(self, allocate: Callable[[int], Tree]) -> tuple[Tree, Callable[[Tree], None]] | None:
         """This layer's cache and a function that replaces it, or None in a full pass.

@@ -21,7 +21,7 @@ STREAM = "stream"  # the key under which a layer's cache sits in the state
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Note:
-    """Something that a layer passes up besides its output: an emitted value, or a check."""
+    """Something that a layer passes up besides its output: a value to capture, or a check."""
 
     value: Any
     kind: str = dataclasses.field(metadata={"static": True})
@@ -37,6 +37,7 @@ class Setting:
     dtype: Any = None  # set by Precision
     streaming: bool = False
     max_length: int | None = None  # set while `init_cache` runs
+    watch: Callable[[list[Note]], Any] | None = None  # set by `fnn.capture`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,9 +137,11 @@ class Scope:
         counts[place] = counts.get(place, -1) + 1
         return counts[place]
 
-    def note(self, kind: str, text: str, value: Any) -> None:
-        if self.frame.is_current:  # otherwise the value cannot leave its transform
-            self.frame.notes.append(Note(value, kind, self.title, text))
+    def show(self, value: Any, *name: str, lost: bool = False) -> None:
+        """Offers a value to `fnn.capture`, or tells it that one is out of reach."""
+        if self.setting.watch:
+            kind, value = ("seen", value) if self.frame.is_current and not lost else ("lost", None)
+            self.frame.notes.append(Note(value, kind, "", "/".join((*self.setting.path, *name))))
 
     def as_function(self, method: str) -> Callable[..., tuple[Any, Any]]:
         """`(params, state, args, index) -> (y, effects)`, fit for any JAX transform.
@@ -162,10 +165,9 @@ class Scope:
 
     def absorb(self, effects: Any) -> None:
         state, notes = effects
-        if self.frame.is_current:
-            self.frame.notes.extend(notes)
-            if self.state is not None:
-                merge_into(self.state, state)
+        self.frame.notes.extend(notes)
+        if self.frame.is_current and self.state is not None:
+            merge_into(self.state, state)
 
 
 def merge_into(tree: Tree, changes: Mapping[str, Any]) -> None:

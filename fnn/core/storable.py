@@ -34,7 +34,8 @@ def variant(data: Any) -> tuple[str | None, Any]:
 class Storable(Value):
     """A value with a JSON form. A family's base, declared `abstract=True`, has no tag itself."""
 
-    def __init_subclass__(cls, abstract: bool = False) -> None:
+    def __init_subclass__(cls, abstract: bool = False, init: bool = True) -> None:
+        """`init=False` tells type checkers that the class inherits a hand-written constructor."""
         super().__init_subclass__()
         if not abstract:
             CLASSES[tag_of(cls)] = cls
@@ -97,7 +98,7 @@ class Storable(Value):
     def _decode(cls, data: Any) -> Self:
         word, struct = variant(data)
         tag = spelling(word, CLASSES)
-        bare = isinstance(data, dict) and (tag not in CLASSES or word in annotations(cls))
+        bare = isinstance(data, dict) and (tag not in CLASSES or word in cls._keys())
         if bare and tag_of(cls) in CLASSES:
             return cls._from_struct(data)
         if tag is None:
@@ -115,9 +116,13 @@ class Storable(Value):
     def _from_struct(cls, struct: Any) -> Self:
         if not isinstance(struct, dict):
             raise ConfigError(f"{cls.__name__} got {describe(struct)}, wanted an object of fields")
-        keys = [*annotations(cls), *cls._burn_keys()]
+        keys = cls._keys()
         struct = files.unique([(spelling(key, keys), value) for key, value in struct.items()])
         return cls._build(cls._from_burn(struct), stored=True)
+
+    @classmethod
+    def _keys(cls) -> list[str]:
+        return [*annotations(cls), *cls._burn_keys()]
 
     # A class whose JSON differs from its fields overrides these three.
 

@@ -88,7 +88,7 @@ class Value:
 
     @functools.cached_property
     def _identity(self) -> tuple[int, Any]:
-        key = _typed(tuple(self._values().values()))
+        key = typed(tuple(self._values().values()))
         return hash((type(self), key)), key
 
     def __hash__(self) -> int:
@@ -107,7 +107,7 @@ class Value:
             value, default = getattr(self, name), _default(field)
             if default is dataclasses.MISSING and not field.kw_only:
                 args.append(value)
-            elif _typed(value) != _typed(default):
+            elif typed(value) != typed(default):
                 keywords[name] = value
         return type(self).__name__, args, keywords
 
@@ -144,11 +144,11 @@ def _outline(cls: type) -> str:
     return f"({', '.join(names)})"
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     """A key that tells 1, 1.0 and True apart, and in which the order of a mapping counts."""
     if isinstance(value, Mapping):
-        return Mapping, _typed(tuple(value.items()))
-    return tuple(map(_typed, value)) if type(value) is tuple else (type(value), value)
+        return Mapping, typed(tuple(value.items()))
+    return tuple(map(typed, value)) if type(value) is tuple else (type(value), value)
 
 
 def registered_name(fn: Any) -> str | None:

@@ -12,7 +12,7 @@ from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.module import Module
 from fnn.core.value import registered_name
 
-__all__ = ["Lambda", "Parallel", "Residual", "Sequential"]
+__all__ = ["Lambda", "Parallel", "Residual", "Sequential", "Unrolled"]
 
 
 class _Children(Config, abstract=True):
@@ -42,7 +42,7 @@ class _Children(Config, abstract=True):
         return type(self).__name__, [], self.parts()
 
 
-class Sequential(_Children):
+class Sequential(_Children, init=False):
     """Runs layers in order: `Sequential(a, b)`, or `Sequential(stem=a, head=b)` to name them.
 
     The first layer gets all the inputs, and each later one the output before it.
@@ -54,7 +54,16 @@ class Sequential(_Children):
         return x
 
 
-class Parallel(_Children):
+class Unrolled(Sequential, init=False):
+    """What `fnn.unroll` makes of a `Repeat`: a `Sequential` that gives other inputs to each."""
+
+    def forward(self, m: Module, x: Any, /, *more: Any) -> Any:
+        for name in self._parts:
+            x = m[name](x, *more)
+        return x
+
+
+class Parallel(_Children, init=False):
     """Gives the same inputs to each layer, and returns a tuple for `Cat`, `Stack` or `Sum`."""
 
     def forward(self, m: Module, /, *inputs: Any) -> tuple[Any, ...]:

@@ -35,12 +35,19 @@ def matches(pattern: str, path: str, *, below: bool = False) -> bool:
 
 def choose(parts: Mapping[str, Any], where: Where, *, below: bool = False) -> list[str]:
     """The paths among `parts` that `where` means, in order. A glob that matches nothing raises."""
-    terms: list[Any] = list(where) if isinstance(where, list | tuple | set | frozenset) else [where]
-    chosen = set(parts) if terms and _is_negated(terms[0]) else set()
-    for term in terms:
+    chosen = set(parts) if any(map(_is_negated, terms(where)[:1])) else set()
+    for term in terms(where):
         found = _find(parts, term[1:] if _is_negated(term) else term, below)
         chosen = chosen - found if _is_negated(term) else chosen | found
     return [path for path in parts if path in chosen]
+
+
+def terms(where: Where) -> list[Any]:
+    return list(where) if isinstance(where, list | tuple) else [where]
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name
 
 
 def _is_negated(term: Any) -> bool:

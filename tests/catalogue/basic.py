@@ -31,6 +31,7 @@ CASES = [
     Case(fnn.Sum(-1), floats(4, 3), slow=True),
     Case(fnn.Sum(), floats(4, 3), mixes_examples=True, slow=True),
     Case(BLOCK, floats(4, 3)),
+    Case(fnn.Unrolled(fnn.Tanh(), fnn.Bias(3)), floats(4, 3)),
     Case(fnn.Parallel(a=fnn.Linear(3, 2), b=fnn.Relu()), floats(4, 3)),
     Case(fnn.Residual(fnn.Linear(3, 2), fnn.Linear(3, 2)), floats(4, 3)),
     Case(fnn.Lambda(jnp.sin), floats(4, 3)),
