@@ -40,7 +40,7 @@ class Module:
         return self._run("forward", *args, **side)
 
     def _run(self, method: str, /, *args: Any, **side: Any) -> Any:
-        with self._scope.blamed(), jax.named_scope("/".join(self._scope.setting.path[-1:]) or "."):
+        with self._scope.blamed():
             return self._scope.overridden(side).call(method, args)
 
     def __getattr__(self, name: str) -> Any:

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 STREAM = "stream"  # the key under which a layer's cache sits in the state
 
+# While `fnn.ir` or `fnn.summary` traces a model, the object through which layers and marked ops are
+# called. It is part of JAX's cache keys, so an observed trace never mixes with an ordinary one.
+observer = jax.make_user_context(None)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Setting:
     """The static facts of a call, which `m.unbind` hands on to the child's own `apply`."""
 
     path: Path = ()
+    named: int = 0  # how much of the path is already open as a `jax.named_scope`
     dtype: Any = None  # set by Precision
     streaming: bool = False
     max_length: int | None = None  # set while `init_cache` runs
@@ -123,8 +128,13 @@ class Scope:
         )
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
-        with self.blamed():
-            return self.config._call(self, method, args)
+        path, scope = self.setting.path, self
+        if name := "/".join(path[self.setting.named :]):
+            scope = self.replace(setting=dataclasses.replace(self.setting, named=len(path)))
+        with self.blamed(), jax.named_scope(name) if name else contextlib.nullcontext():
+            if observer.value is not None:
+                return observer.value.layer(scope, method, args)
+            return self.config._call(scope, method, args)
 
     def count(self, what: str) -> int:
         """How often this layer has asked for `what` before, in this call."""

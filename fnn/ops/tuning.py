@@ -19,6 +19,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from fnn.core.scope import observer
+
 Function = Callable[..., Any]
 
 SCOPE = "fnn_cpu_path"  # marks tuned code in a profile
@@ -83,6 +85,8 @@ def largest_divisor(n: int, most: int) -> int:
 
 def is_ordinary(x: Any) -> bool:
     """Whether loops and slices suit an array: it lies on no mesh, and its shape is known."""
+    if observer.value is not None:  # a graph shows each op's definition, at any size
+        return False
     kind = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
     return kind.sharding.mesh.empty and all(isinstance(n, int) and n > 0 for n in kind.shape)
 
