@@ -1,0 +1,1 @@
+"""Models from the Hugging Face hub, built from the public layers."""

@@ -1,0 +1,1 @@
+"""A training step, and a loop over it that resumes exactly."""
