@@ -1,13 +1,13 @@
 """How convolutions and pools pad their input."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from fnn.core.errors import ConfigError
+from fnn.core.errors import ConfigError, describe, suggest
 from fnn.core.fields import Count, Holds, Mismatch, normalise, spelling
 from fnn.core.storable import Storable, variant
 
-__all__ = ["PaddingConfig1d", "PaddingConfig2d"]
+__all__ = ["PaddingConfig1d", "PaddingConfig2d", "PaddingConfig3d"]
 
 
 class Padding(Storable, abstract=True):
@@ -17,18 +17,22 @@ class Padding(Storable, abstract=True):
     sides and then all the trailing ones. `Same` gives `ceil(length / stride)` positions.
     """
 
-    kind: Literal["Same", "Valid", "Explicit"]
+    kind: str
     sides: tuple[Count, ...] = ()
 
     rank: ClassVar[int]
+    words: ClassVar[tuple[str, ...]] = ("Same", "Valid")
     Same: ClassVar[Any]
     Valid: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.Same, cls.Valid = cls("Same"), cls("Valid")
+        for word in cls.words:
+            setattr(cls, word, cls(word))
 
     def __post_init__(self) -> None:
+        if self.kind not in (kinds := (*self.words, "Explicit")):
+            raise ConfigError(f"got the kind {describe(self.kind)}. {suggest(self.kind, kinds)}")
         if len(self.sides) != (2 * self.rank if self.kind == "Explicit" else 0):
             raise ConfigError(f"got {self.sides}, wanted one amount, one per axis or one per side")
 
@@ -48,6 +52,8 @@ class Padding(Storable, abstract=True):
             axes = zip(lengths, spans, strides, strict=True)
             totals = [max(span - 1 - (length - 1) % stride, 0) for length, span, stride in axes]
             return tuple((total // 2, total - total // 2) for total in totals)
+        if self.kind == "Causal":
+            return tuple((span - 1, 0) for span in spans)
         sides = self.sides or (0,) * 2 * self.rank
         return tuple(zip(sides[: self.rank], sides[self.rank :], strict=True))
 
@@ -61,9 +67,10 @@ class Padding(Storable, abstract=True):
             return value
         if isinstance(value, int | list | tuple):
             return cls.Explicit(value)
-        if isinstance(value, str) and value.lower() in ("same", "valid"):
+        if isinstance(value, str) and value.capitalize() in cls.words:
             return getattr(cls, value.capitalize())
-        raise Mismatch(value, f'"same", "valid", the amounts, or a {cls.__name__}')
+        words = ", ".join(f'"{word.lower()}"' for word in cls.words)
+        raise Mismatch(value, f"{words}, the amounts, or a {cls.__name__}")
 
     def _encode(self, per_side: bool) -> Any:
         sides = self.sides if per_side and self.rank < 3 else self._short_sides()
@@ -86,9 +93,14 @@ class Padding(Storable, abstract=True):
 
 
 class PaddingConfig1d(Padding):
-    """`Same`, `Valid`, `Explicit(n)` or `Explicit(left, right)`."""
+    """`Same`, `Valid`, `Explicit(n)`, `Explicit(left, right)` or, for `Conv1d`, `Causal`.
+
+    `Causal` pads on the left alone, so that no output depends on a later position.
+    """
 
     rank = 1
+    words = ("Same", "Valid", "Causal")
+    Causal: ClassVar[Any]
 
 
 class PaddingConfig2d(Padding):
@@ -97,6 +109,13 @@ class PaddingConfig2d(Padding):
     rank = 2
 
 
+class PaddingConfig3d(Padding):
+    """`Same`, `Valid`, `Explicit(n)`, `Explicit(d, h, w)`, or `Explicit` of all six sides."""
+
+    rank = 3
+
+
 # What a layer's `padding` field takes.
 Padding1d = Annotated[PaddingConfig1d | str | int | Sequence[int], Holds(PaddingConfig1d)]
 Padding2d = Annotated[PaddingConfig2d | str | int | Sequence[int], Holds(PaddingConfig2d)]
+Padding3d = Annotated[PaddingConfig3d | str | int | Sequence[int], Holds(PaddingConfig3d)]

@@ -1,6 +1,5 @@
 """Convolution over any number of spatial axes."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned, is_large, largest_divisor, sealed
-from fnn.ops.windows import MAX_TAPS, Window, spread, taps
+from fnn.ops.windows import Window, spread, taps
 
 MIN_COLUMNS = 2**15  # elements that the windows cover, counted with their overlap
 BLOCK_COLUMNS = 2**20
@@ -23,13 +22,12 @@ DEPTHWISE_BLOCK = 8  # examples
 @operation
 def conv(window: Window, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
     """Cross-correlates `x` with `weight [out, in / groups, *kernel]`, and adds `bias [out]`."""
-    y = _correlate(window, x, weight)
-    return y if bias is None else y + bias.reshape(window.around([1] * len(window.kernel), 1, -1))
+    return window.add_bias(_correlate(window, x, weight), bias)
 
 
 def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     channels, columns = window.channels(x.shape), _example_columns(window, x)
-    if window.size <= MAX_TAPS and is_large(x.shape[0] * columns, MIN_COLUMNS):
+    if window.is_small and is_large(x.shape[0] * columns, MIN_COLUMNS):
         if weight.shape[:2] == (channels, 1):
             return _depthwise(window, x, weight)
         if weight.shape[1] == channels and columns <= MAX_EXAMPLE_COLUMNS:
@@ -37,16 +35,20 @@ def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     return plain(window, x, weight)
 
 
-def plain(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
-    space = "DHW"[-len(window.kernel) :]
+def dimension_numbers(window: Window) -> tuple[str, str, str]:
+    space = "DHW"[-window.rank :]
     layout = "".join(window.around(space, "N", "C"))
+    return layout, f"OI{space}", layout
+
+
+def plain(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     return jax.lax.conv_general_dilated(
         x,
         weight,
         window.stride,
         window.padding,
         rhs_dilation=window.dilation,
-        dimension_numbers=(layout, f"OI{space}", layout),
+        dimension_numbers=dimension_numbers(window),
         feature_group_count=window.channels(x.shape) // weight.shape[1],
     )
 
@@ -76,7 +78,7 @@ def _columns(window: Window, x: jax.Array) -> jax.Array:
 
 def _dense_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> Any:
     x, weight = arrays
-    first, last = (dataclasses.replace(window, channels_last=flag) for flag in (False, True))
+    first, last = (window.replace(channels_last=flag) for flag in (False, True))
     dy = jnp.moveaxis(dy, window.channel_axis, -1)
 
     def block(x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -96,13 +98,13 @@ _dense = Tuned(plain, lambda *args: (plain(*args), []), _dense_backward, inexact
 
 
 def _tap_weights(window: Window, weight: jax.Array) -> jax.Array:
-    shape = window.around([1] * len(window.kernel), 1, len(weight))
+    shape = window.around([1] * window.rank, 1, len(weight))
     return widen(weight).reshape(len(weight), -1).T.reshape(-1, *shape)
 
 
 def _padded(window: Window, x: jax.Array) -> tuple[Window, jax.Array]:
     """Pads first, so that the taps are plain slices."""
-    rest = dataclasses.replace(window, padding=((0, 0),) * len(window.kernel))
+    rest = window.replace(padding=((0, 0),) * window.rank)
     return rest, window.pad(widen(x), window.padding)
 
 

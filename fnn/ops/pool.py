@@ -1,6 +1,5 @@
 """Max pooling."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from fnn.ops.naming import operation
 from fnn.ops.tuning import Tuned, is_large, sealed
-from fnn.ops.windows import MAX_TAPS, Window, spread, taps
+from fnn.ops.windows import Window, spread, taps
 
 MIN_ELEMENTS = 2**12
 
@@ -17,7 +16,7 @@ MIN_ELEMENTS = 2**12
 @operation
 def max_pool(window: Window, x: jax.Array) -> jax.Array:
     """The maximum of each window. The first of equal values gets the gradient, as in PyTorch."""
-    tuned = window.size <= MAX_TAPS and is_large(x.size, MIN_ELEMENTS)
+    tuned = window.is_small and is_large(x.size, MIN_ELEMENTS)
     return (_tuned if tuned else plain)(window, x)
 
 
@@ -26,9 +25,7 @@ def plain(window: Window, x: jax.Array) -> jax.Array:
         return functools.reduce(
             lambda best, tap: jnp.where(_beats(tap, best), tap, best), taps(window, x, -jnp.inf)
         )
-    kernel, stride = window.around(window.kernel, 1, 1), window.around(window.stride, 1, 1)
-    padding = window.around(window.padding, (0, 0), (0, 0))
-    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, kernel, stride, padding)
+    return window.reduce(x, -jnp.inf, jax.lax.max)
 
 
 def _beats(tap: jax.Array, best: jax.Array) -> jax.Array:
@@ -55,14 +52,14 @@ def _route(window: Window, shape: Any, winner: jax.Array, dy: jax.Array) -> jax.
 
 
 def _forward(window: Window, x: jax.Array) -> tuple[jax.Array, Any]:
-    last = dataclasses.replace(window, channels_last=True)
+    last = window.replace(channels_last=True)
     y, winner = _winners(last, jnp.moveaxis(x, window.channel_axis, -1))
     return jnp.moveaxis(y, -1, window.channel_axis), [winner]
 
 
 def _backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:
     x, dy = (jnp.moveaxis(a, window.channel_axis, -1) for a in (arrays[0], dy))
-    dx = _route(dataclasses.replace(window, channels_last=True), x.shape, saved[0], dy)
+    dx = _route(window.replace(channels_last=True), x.shape, saved[0], dy)
     return [jnp.moveaxis(dx, -1, window.channel_axis)]
 
 

@@ -1,21 +1,34 @@
-"""Unfold: each window of an image as a column."""
+"""Unfold, which makes each window of an image a column, and fold, its transpose."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned
-from fnn.ops.windows import MAX_TAPS, Window, spread, taps
+from fnn.ops.windows import Ints, Window, spread, taps
 
 
 def unfold(window: Window, x: jax.Array) -> jax.Array:
     """`[B, C, *space]` to `[B, C * taps, positions]`, or its transpose with channels last."""
-    columns = _tuned(window, x) if window.size <= MAX_TAPS else plain(window, x)
-    rank = len(window.kernel)
+    columns = _tuned(window, x) if window.is_small else plain(window, x)
+    rank = window.rank
     if window.channels_last:
         return jax.lax.collapse(jax.lax.collapse(columns, rank + 1), 1, rank + 1)
     return jax.lax.collapse(jax.lax.collapse(columns, 3), 1, 3)
+
+
+def fold(window: Window, space: Ints, columns: jax.Array) -> jax.Array:
+    """Adds each column into its window of an image `[B, C, *space]`."""
+    channels = columns.shape[2 if window.channels_last else 1] // window.size
+    # Only this array's type is read. It is cut from the columns so as to be sharded like them.
+    corner = jnp.expand_dims(
+        widen(jax.lax.stop_gradient(columns))[:, 0, 0], range(1, window.rank + 2)
+    )
+    image = jnp.broadcast_to(corner, window.around(space, columns.shape[0], channels))
+    [y] = jax.vjp(lambda x: unfold(window, x), image)[1](widen(columns))
+    return y.astype(columns.dtype)
 
 
 def plain(window: Window, x: jax.Array) -> jax.Array:
@@ -23,7 +36,7 @@ def plain(window: Window, x: jax.Array) -> jax.Array:
 
     It slices, because the usual convolution with a one-hot kernel rounds on a GPU and spreads NaN.
     """
-    columns, rank = window.pad(x, window.padding)[..., None], len(window.kernel)
+    columns, rank = window.pad(x, window.padding)[..., None], window.rank
     for axis, count in enumerate(window.output_space(x.shape)):
         stride, starts = window.stride[axis], range(0, window.spans[axis], window.dilation[axis])
         slices = [

@@ -1,5 +1,6 @@
 """Sliding windows as strided slices, which pooling, unfold and convolution build on."""
 
+import abc
 import dataclasses
 import itertools
 import math
@@ -14,33 +15,25 @@ Ints = tuple[int, ...]
 MAX_TAPS = 49  # each tap is a slice of its own, so larger windows take too long to compile
 
 
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """A window over the spatial axes of `[batch, channels, *space]`, or with channels last."""
+class Layout(abc.ABC):
+    """The axes of `[batch, channels, *space]`, or of `[batch, *space, channels]`."""
 
-    kernel: Ints
-    stride: Ints
-    dilation: Ints
-    padding: tuple[tuple[int, int], ...]
-    channels_last: bool = False
+    channels_last: bool
 
     @property
-    def size(self) -> int:
-        return math.prod(self.kernel)
-
-    @property
-    def spans(self) -> Ints:
-        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+    @abc.abstractmethod
+    def rank(self) -> int:
+        """The number of spatial axes."""
 
     @property
     def axes(self) -> range:
         """The spatial axes."""
         first = 1 if self.channels_last else 2
-        return range(first, first + len(self.kernel))
+        return range(first, first + self.rank)
 
     @property
     def channel_axis(self) -> int:
-        return len(self.kernel) + 1 if self.channels_last else 1
+        return self.rank + 1 if self.channels_last else 1
 
     def channels(self, shape: Sequence[int]) -> int:
         return shape[self.channel_axis]
@@ -51,6 +44,44 @@ class Window:
     def around(self, spatial: Sequence[Any], batch: Any, channel: Any) -> tuple[Any, ...]:
         """One entry per axis of the array, in its layout."""
         return (batch, *spatial, channel) if self.channels_last else (batch, channel, *spatial)
+
+    def add_bias(self, y: jax.Array, bias: jax.Array | None) -> jax.Array:
+        return y if bias is None else y + bias.reshape(self.around([1] * self.rank, 1, -1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Window(Layout):
+    """A window over the spatial axes. `padding` holds `(before, after)` for each."""
+
+    kernel: Ints
+    stride: Ints
+    dilation: Ints
+    padding: tuple[tuple[int, int], ...]
+    channels_last: bool = False
+
+    replace = dataclasses.replace
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def spans(self) -> Ints:
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    @property
+    def is_small(self) -> bool:
+        """Whether `taps` and `spread` compile quickly."""
+        return max(self.size, math.prod(self.stride)) <= MAX_TAPS
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output depends on the input at its own position alone."""
+        return max(self.kernel + self.stride) == 1 and not any(map(any, self.padding))
 
     def output_space(self, shape: Sequence[int]) -> Ints:
         axes = zip(self.space(shape), self.padding, self.spans, self.stride, strict=True)
@@ -65,6 +96,12 @@ class Window:
         """Pads the spatial axes; a negative amount crops."""
         edges = self.around([(*pair, 0) for pair in amounts], (0, 0, 0), (0, 0, 0))
         return jax.lax.pad(x, jnp.array(fill, x.dtype), edges)
+
+    def reduce(self, x: jax.Array, identity: float, combine: Callable[..., jax.Array]) -> jax.Array:
+        """Combines the elements of each window, which is not dilated."""
+        kernel, stride = self.around(self.kernel, 1, 1), self.around(self.stride, 1, 1)
+        padding = self.around(self.padding, (0, 0), (0, 0))
+        return jax.lax.reduce_window(x, identity, combine, kernel, stride, padding)
 
 
 def taps(window: Window, x: jax.Array, fill: Any = 0) -> list[jax.Array]:
