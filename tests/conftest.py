@@ -20,3 +20,16 @@ def forget_compiled_code():
     """A process can map only so many compiled programs."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **_):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -42,18 +42,6 @@ def test_the_mode_is_fixed_before_a_transform():
     assert not np.allclose(trained, apply(params, X))
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, seconds, **_):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_equal_configs_and_new_numbers_compile_once(compilations):
     def run(prob):
         model = fnn.Sequential(
