@@ -11,16 +11,14 @@ from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.fields import Probability, Size
 from fnn.core.initializers import DEFAULT, Initializer, XavierNormal
 from fnn.core.module import Module
-from fnn.layers import inputs, sequences
+from fnn.layers import attending, inputs, key_stream, segments, sequences
+from fnn.layers.attending import Attending, Keys
 from fnn.layers.dropout import active_prob
 from fnn.layers.linear import Linear
 from fnn.layers.masks import AttentionMask
 from fnn.layers.position import Rotary
 from fnn.layers.sequences import Cached, KeyQueryValue
-from fnn.ops import dropout
-from fnn.ops.attention import Context, Pattern
-from fnn.ops.blocked_attention import attention
-from fnn.ops.numerics import nan_unless
+from fnn.ops.attention import Pattern
 
 __all__ = ["KQV", "Attention", "MultiHeadAttention"]
 
@@ -50,8 +48,15 @@ class Attention(Config):
     `[..., Tk, heads_kv * E]`; the result is `[..., Tq, heads * E]`. Key and value may be `Cached`.
     Queries line up with the last keys, and one that sees no key gives zeros.
 
-    Side inputs: `mask_pad [..., Tk]`, and `mask_attn [..., Tq, Tk]` or `[..., heads, Tq, Tk]`.
-    Dropout acts on the weights, and defaults to Burn's 0.2.
+    Side inputs: `mask_pad [..., Tk]`, `segment_ids [..., Tk]`, `mask_attn [..., Tq, Tk]` or
+    `[..., heads, Tq, Tk]`, and `attention_bias`, which is added to the scores and broadcasts to
+    `[..., heads, Tq, Tk]`. In a stream, the last two have `max_length` columns. Dropout acts on the
+    weights, and defaults to Burn's 0.2.
+
+    >>> zeros, values = jnp.zeros((3, 1)), jnp.array([[1.0], [2.0], [6.0]])
+    >>> x = fnn.KeyQueryValue(key=zeros, query=zeros, value=values)
+    >>> fnn.Attention(1, fnn.AttentionMask.Window(1)).apply({}, x).ravel().tolist()
+    [1.0, 1.5, 4.0]
     """
 
     heads: Size
@@ -62,10 +67,7 @@ class Attention(Config):
     quiet_softmax: bool = False
 
     def __post_init__(self) -> None:
-        if self.heads % (self.heads_kv or 1):
-            raise ConfigError(
-                f"got {self.heads_kv} key heads, wanted a divisor of {self.heads} heads"
-            )
+        attending.check_groups(self.heads, self.heads_kv or self.heads)
 
     def _attention_fields(self) -> tuple[str, ...]:
         return ("dropout",)
@@ -80,33 +82,47 @@ class Attention(Config):
         *,
         mask_pad: Any = None,
         mask_attn: Any = None,
+        segment_ids: Any = None,
+        attention_bias: Any = None,
         dropout_prob: Any = None,
     ) -> jax.Array:
+        side = mask_pad, mask_attn, segment_ids, attention_bias, dropout_prob
+        return self._attending(m, x, *side).output(m)
+
+    def weights(
+        self,
+        m: Module,
+        x: KeyQueryValue,
+        *,
+        mask_pad: Any = None,
+        mask_attn: Any = None,
+        segment_ids: Any = None,
+        attention_bias: Any = None,
+        dropout_prob: Any = None,
+    ) -> jax.Array:
+        """The weights `[..., heads, Tq, Tk]`, after dropout. `forward` emits them as "weights"."""
+        side = mask_pad, mask_attn, segment_ids, attention_bias, dropout_prob
+        return self._attending(m, x, *side).weights()
+
+    def _attending(
+        self, m: Module, x: Any, mask_pad: Any, mask_attn: Any, ids: Any, bias: Any, prob: Any
+    ) -> Attending:
         key, query, value = self._checked(x)
-        if self.mask is None:
-            inputs.refuse_streaming(m, "without a causal mask, it sees later positions")
-        fits, contiguous = None, False
-        if isinstance(x[0], Cached):
-            context, fits = self._after_cache(m, x[0], query)
-        elif stream := m.stream(lambda max_length: _empty_cache(key, value, max_length)):
-            key, value, context, fits = _append(m, *stream, key, query, value, mask_pad)
-        else:
-            at, contiguous = sequences.own_positions(key, mask_pad), mask_pad is None
-            hidden = None if contiguous else ~sequences.valid_positions(key, mask_pad)
-            context = Context(sequences.query_positions(at, query.shape[-2]), at, hidden)
-        if mask_attn is not None:
-            context = context._replace(hidden_pairs=self._pairs(mask_attn, query, key))
-        if (prob := active_prob(m, self.dropout, dropout_prob)) is not None:
-            context = context._replace(seed=dropout.seed(m.rng()), prob=prob)
-        window, block = (self.mask.window, self.mask.block) if self.mask else (None, None)
-        pattern = Pattern(self.mask is not None, window, block, self.quiet_softmax, contiguous)
         dtype, groups = jnp.result_type(query, key, value), self.heads_kv or self.heads
         query, key, value = (
-            a.astype(dtype).reshape(*a.shape[:-1], n, a.shape[-1] // n)
+            sequences.split_heads(a.astype(dtype), n)
             for a, n in ((query, self.heads), (key, groups), (value, groups))
         )
-        y = jax.lax.collapse(attention(pattern, query, key, value, context), -2)
-        return y if fits is None else nan_unless(inputs.last_axis(fits[..., None], y), y)
+        if self.mask is None:
+            inputs.refuse_streaming(m, "without a causal mask, it sees later positions")
+        window, block = (self.mask.window, self.mask.block) if self.mask else (None, None)
+        pattern = Pattern(self.mask is not None, window, block, self.quiet_softmax)
+        if isinstance(x[0], Cached):
+            keys = _after_cache(m, pattern, x[0], query, key, value, ids)
+        else:
+            keys = _of_chunk(m, pattern, query, key, value, mask_pad, ids)
+        prob = active_prob(m, self.dropout, prob)
+        return attending.prepare(m, pattern, query, keys, prob, mask_attn, bias)
 
     def _checked(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         if not isinstance(x, tuple | list) or len(x) != 3:
@@ -117,7 +133,8 @@ class Attention(Config):
         )
         groups, width = self.heads_kv or self.heads, query.shape[-1] // self.heads
         if (
-            query.shape[-1] % self.heads
+            width == 0
+            or query.shape[-1] % self.heads
             or value.shape[-1] % groups
             or key.shape != (*query.shape[:-2], value.shape[-2], groups * width)
             or key.shape[:-1] != value.shape[:-1]
@@ -129,64 +146,38 @@ class Attention(Config):
             )
         return key, query, value
 
-    def _after_cache(self, m: Module, key: Cached, query: jax.Array) -> tuple[Context, Any]:
-        """The context of cached keys, and which queries still find their whole window there."""
-        slots, queries = key.values.shape[-2], query.shape[-2]
-        valid = inputs.mask(key.valid, "Cached.valid", query.shape[:-2], [slots])
-        at = inputs.fitted(sequences.cached_positions(key), "positions", query.shape[:-2], [slots])
-        if self.mask and queries > slots:
-            raise ShapeError(
-                f"got {queries} queries after a Cache of {slots}, wanted at most as many"
-            )
-        context = Context(sequences.query_positions(at, queries), at, ~valid)
-        if self.mask is None or self.mask.kind != "Window":
-            return context, None
-        dropped = at[..., :1] + 1 - valid[..., :1]
-        window = self.mask.window or 0
-        whole = (dropped == 0) | (context.query_positions - window >= dropped)
-        needed = window + queries
-        m.require(
-            whole, f"its window needs keys that a Cache of {slots} has dropped; wanted {needed}"
-        )
-        return context, whole
 
-    def _pairs(self, mask_attn: Any, query: jax.Array, key: jax.Array) -> jax.Array:
-        batch, lengths = query.shape[:-2], (query.shape[-2], key.shape[-2])
-        if jnp.ndim(mask_attn) > query.ndim:
-            return inputs.mask(mask_attn, "mask_attn", (*batch, self.heads), lengths)
-        return inputs.mask(mask_attn, "mask_attn", batch, lengths)[..., None, :, :]
+def _of_chunk(
+    m: Module, pattern: Pattern, query: Any, key: Any, value: Any, mask_pad: Any, segment_ids: Any
+) -> Keys:
+    """The keys of a full pass, or those of a chunk with the ones before it."""
+    batch, length, queries = key.shape[:-3], key.shape[-3], query.shape[-3]
+    if segment_ids is not None and queries != length:
+        raise ShapeError(f"got {queries} queries and {length} keys, wanted as many for segment_ids")
+    counts = segments.counts(m, batch, length, mask_pad, segment_ids)
+    keys = attending.counted_keys(pattern, key, value, counts, queries)
+    return key_stream.with_earlier_keys(m, pattern, keys)
 
 
-def _empty_cache(key: jax.Array, value: jax.Array, max_length: int) -> dict[str, jax.Array]:
-    return {
-        "key": sequences.buffer_like(key, max_length),
-        "value": sequences.buffer_like(value, max_length),
-        "valid": jnp.zeros((*key.shape[:-2], max_length), bool),
-        "length": jnp.int32(0),
-    }
-
-
-def _append(
-    m: Module, past: Any, keep: Any, key: Any, query: Any, value: Any, mask_pad: Any
-) -> tuple[jax.Array, jax.Array, Context, jax.Array]:
-    """Writes a chunk into the cache. Gives all keys and values, and which queries had room."""
-    chunk, max_length = key.shape[-2], past["valid"].shape[-1]
-    if query.shape[-2] != chunk:
-        raise ShapeError(
-            f"got {query.shape[-2]} queries and {chunk} keys, wanted as many in a stream"
-        )
-    fits = sequences.require_room(m, past["length"], chunk, max_length)
-    slots, valid = past["length"] + jnp.arange(chunk), sequences.valid_positions(key, mask_pad)
-    promises: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
-    new = {
-        name: past[name].at[..., slots, :].set(sequences.for_buffer(x, past[name]), **promises)
-        for name, x in (("key", key), ("value", value))
-    }
-    new["valid"] = past["valid"].at[..., slots].set(valid, **promises)
-    keep(new | {"length": past["length"] + chunk})
-    at = past["valid"].sum(-1, keepdims=True, dtype=jnp.int32) + sequences.count_positions(valid)
-    context = Context(at, sequences.count_positions(new["valid"]), ~new["valid"])
-    return new["key"].astype(key.dtype), new["value"].astype(value.dtype), context, fits
+def _after_cache(
+    m: Module, pattern: Pattern, cached: Cached, query: Any, key: Any, value: Any, segment_ids: Any
+) -> Keys:
+    """The keys that a `Cache` holds. It has taken in `mask_pad` and `segment_ids` already."""
+    slots, queries = key.shape[-3], query.shape[-3]
+    if pattern.causal and queries > slots:
+        raise ShapeError(f"got {queries} queries after a Cache of {slots}, wanted at most as many")
+    if segment_ids is not None and cached.positions is None:
+        raise ShapeError("got segment_ids, wanted Cached.positions that restart with each document")
+    keys = attending.counted_keys(pattern, key, value, sequences.cached_counts(cached), queries)
+    at, first = keys.context.query_positions, keys.context.first
+    if first is None or pattern.reach is None:
+        return keys
+    whole = (first >= 0) | (at >= pattern.reach)
+    if keys.context.hidden_keys is not None:
+        whole = whole | keys.context.hidden_keys[..., slots - queries :]
+    needed = pattern.reach + queries
+    m.require(whole, f"its window needs keys that a Cache of {slots} has dropped; wanted {needed}")
+    return keys._replace(ok=whole)
 
 
 class MultiHeadAttention(Config):
@@ -211,11 +202,7 @@ class MultiHeadAttention(Config):
     rotary: Rotary | None = None
 
     def __post_init__(self) -> None:
-        width, rest = divmod(self.d_model, self.n_heads)
-        if rest:
-            raise ConfigError(
-                f"got d_model={self.d_model}, wanted a multiple of n_heads={self.n_heads}"
-            )
+        width = attending.head_width(self.d_model, self.n_heads)
         if self.rotary and self.rotary.d_model != width:
             raise ConfigError(
                 f"got a Rotary of width {self.rotary.d_model}, wanted one head's: {width}"
@@ -239,9 +226,16 @@ class MultiHeadAttention(Config):
         return linears | {"rotary": self.rotary, "attention": core}
 
     def forward(self, m: Module, query: Any, key: Any = None, value: Any = None, /) -> jax.Array:
+        return m.output(m.attention(self._projected(m, query, key, value)))
+
+    def weights(self, m: Module, query: Any, key: Any = None, value: Any = None, /) -> jax.Array:
+        """The attention weights `[..., n_heads, Tq, Tk]`, after dropout."""
+        return m.attention.weights(self._projected(m, query, key, value))
+
+    def _projected(self, m: Module, query: Any, key: Any, value: Any) -> KeyQueryValue:
         if isinstance(query, KeyQueryValue):
             key, query, value = query
         query = sequences.sequence(query, features=self.d_model)
         key = query if key is None else key
         x = KeyQueryValue(m.key(key), m.query(query), m.value(key if value is None else value))
-        return m.output(m.attention(m.rotary(x) if self.rotary else x))
+        return m.rotary(x) if self.rotary else x

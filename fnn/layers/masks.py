@@ -9,11 +9,13 @@ from fnn.core.storable import Storable, variant
 
 __all__ = ["AttentionMask"]
 
+MAX_SIZE = 2**30  # positions are int32
+
 
 class AttentionMask(Storable):
     """`Causal`, `Window(n)` or `Power(block, window)`. A layer takes None for no mask.
 
-    All three hide later keys, and go by position in the whole stream, without its padding.
+    All three hide later keys, and go by position in a document, without its padding.
     """
 
     kind: Literal["Causal", "Window", "Power"]
@@ -26,6 +28,8 @@ class AttentionMask(Storable):
         given = self.window is not None, self.block is not None
         if given != (self.kind != "Causal", self.kind == "Power"):
             raise ConfigError("wanted Causal, Window(n) or Power(block, window)")
+        if (size := max(self.window or 0, self.block or 0)) > MAX_SIZE:
+            raise ConfigError(f"got the size {size}, wanted at most {MAX_SIZE}")
 
     @classmethod
     def Window(cls, n: int) -> Self:  # noqa: N802

@@ -1,4 +1,8 @@
-"""Position encodings."""
+"""Position encodings.
+
+Each counts positions from 0: it skips `mask_pad`, restarts with each run of `segment_ids`, and goes
+on from chunk to chunk of a stream. The side input `positions [..., time]` replaces that count.
+"""
 
 import dataclasses
 from dataclasses import KW_ONLY
@@ -10,33 +14,98 @@ import jax.numpy as jnp
 from fnn.core.config import Config
 from fnn.core.errors import ShapeError, describe
 from fnn.core.fields import Positive, Require, Size
+from fnn.core.initializers import Initializer, Normal
 from fnn.core.module import Module
-from fnn.layers import inputs, sequences
+from fnn.core.parts import Param
+from fnn.layers import inputs, segments, sequences
 from fnn.layers.sequences import Cached, KeyQueryValue
-from fnn.ops.numerics import as_index, nan_unless
-from fnn.ops.rotary import rotate
+from fnn.ops.linear import lookup
+from fnn.ops.numerics import as_index, nan_unless, widen
+from fnn.ops.rotary import rotate, sinusoids
 
-__all__ = ["Rotary"]
+__all__ = ["PositionEmbedding", "PositionalEncoding", "Rotary"]
+
+Even = Annotated[Size, Require(lambda n: n % 2 == 0, "an even width")]
+Length = Annotated[Size, Require(lambda n: n < 2**31, "a length below 2**31")]
 
 
-def positions_of(m: Module, x: jax.Array, positions: Any, mask_pad: Any) -> jax.Array:
-    """The given `positions`, or a count that skips padding and goes on from chunk to chunk."""
-    batch, length = x.shape[:-2], x.shape[-2]
-    counted = sequences.own_positions(x, mask_pad)
-    if stream := m.stream(lambda _: {"next": jnp.zeros((*batch, 1), jnp.int32)}):
-        past, keep = stream
-        if past["next"].shape[:-1] != batch:
-            wanted = list(past["next"].shape[:-1])
-            raise ShapeError(f"got the chunk {describe(x)}, but init_cache saw a batch of {wanted}")
-        counted = past["next"] + counted
-        keep({"next": counted[..., -1:] + 1 if length else past["next"]})
+def positions_of(
+    m: Module, x: jax.Array, positions: Any, mask_pad: Any, segment_ids: Any
+) -> jax.Array:
+    """The positions of `x [..., time, features]`, given or counted. Batch axes may have size 1."""
+    *batch, length, _ = x.shape
+    counts = segments.counts(m, batch, length, mask_pad, segment_ids)
     if positions is None:
-        return jnp.maximum(counted, 0)
+        return jnp.maximum(counts.positions, 0)
     given = as_index(inputs.integers(positions, "positions"))
     given = inputs.fitted(given, "positions", batch, [length])
-    return (
-        given if mask_pad is None else jnp.where(sequences.valid_positions(x, mask_pad), given, 0)
-    )
+    return given if counts.valid is None else jnp.where(counts.valid, given, 0)
+
+
+def _require_below(m: Module, at: jax.Array, field: str, limit: int) -> jax.Array:
+    ok = (at >= 0) & (at < limit)
+    m.require(ok, f"got the position {{}}, wanted positions from 0 to below {field}={limit}", at)
+    return ok
+
+
+class PositionalEncoding(Config):
+    """Adds fixed sinusoids to `[..., time, d_model]`. It has no parameters.
+
+    At position `t`, features `2i` and `2i + 1` get the sine and cosine of
+    `t / max_timescale ** (2i / d_model)`.
+    """
+
+    d_model: Even
+    _: KW_ONLY
+    max_sequence_size: Length = 5000
+    max_timescale: Size = 10000
+
+    def forward(
+        self,
+        m: Module,
+        x: jax.Array,
+        *,
+        positions: Any = None,
+        mask_pad: Any = None,
+        segment_ids: Any = None,
+    ) -> jax.Array:
+        wide = widen(x := sequences.sequence(x, features=self.d_model))
+        at = positions_of(m, x, positions, mask_pad, segment_ids)
+        ok = _require_below(m, at, "max_sequence_size", self.max_sequence_size)
+        table = sinusoids(nan_unless(ok, at.astype(wide.dtype)), self.d_model, self.max_timescale)
+        return (wide + table).astype(x.dtype)
+
+
+class PositionEmbedding(Config):
+    """Adds a position's row of `weight [max_sequence_length, d_model]` to `[..., time, d_model]`.
+
+    >>> model = fnn.Sequential(fnn.Embedding(100, 8), fnn.PositionEmbedding(64, 8))
+    >>> params, apply = model.init(jax.random.key(0))
+    >>> apply(params, jnp.array([[5, 7, 2]])).shape
+    (1, 3, 8)
+    """
+
+    max_sequence_length: Length
+    d_model: Size
+    _: KW_ONLY
+    initializer: Initializer = Normal()
+
+    def parts(self) -> dict[str, Any]:
+        return {"weight": Param((self.max_sequence_length, self.d_model), self.initializer)}
+
+    def forward(
+        self,
+        m: Module,
+        x: jax.Array,
+        *,
+        positions: Any = None,
+        mask_pad: Any = None,
+        segment_ids: Any = None,
+    ) -> jax.Array:
+        x = sequences.sequence(x, features=self.d_model)
+        at = positions_of(m, x, positions, mask_pad, segment_ids)
+        _require_below(m, at, "max_sequence_length", self.max_sequence_length)
+        return x + lookup(None, m.weight, at)
 
 
 class Rotary(Config):
@@ -44,41 +113,45 @@ class Rotary(Config):
 
     Of a `KeyQueryValue` it turns the key and the query. `pairs="Adjacent"` turns elements `2i` and
     `2i + 1` together, as Burn does; `"Halves"` pairs `i` with `i + d_model / 2`, as Llama's weights
-    need. The side input `positions [..., time]` replaces the count, which skips `mask_pad`.
+    need.
     """
 
-    max_sequence_length: Size
-    d_model: Annotated[Size, Require(lambda n: n % 2 == 0, "an even width")]
+    max_sequence_length: Length
+    d_model: Even
     _: KW_ONLY
     theta: Positive = 10000.0
     pairs: Literal["Adjacent", "Halves"] = "Adjacent"
 
-    def forward(self, m: Module, x: Any, *, positions: Any = None, mask_pad: Any = None) -> Any:
-        if isinstance(x, KeyQueryValue):
-            key, at = self._turn_all(m, x.key, positions, mask_pad)
-            query = sequences.sequence(x.query, "query")
-            query = self._turn(m, query, sequences.query_positions(at, query.shape[-2]))
-            return KeyQueryValue(key, query, x.value)
-        if isinstance(x, tuple | list):
-            return tuple(
-                self.forward(m, item, positions=positions, mask_pad=mask_pad) for item in x
-            )
-        return self._turn_all(m, x, positions, mask_pad)[0]
+    def forward(
+        self,
+        m: Module,
+        x: Any,
+        *,
+        positions: Any = None,
+        mask_pad: Any = None,
+        segment_ids: Any = None,
+    ) -> Any:
+        def turned(x: Any) -> tuple[Any, jax.Array]:
+            if not isinstance(x, Cached):
+                at = positions_of(m, x := sequences.sequence(x), positions, mask_pad, segment_ids)
+                return self._turn(m, x, at), at
+            if positions is not None:
+                raise ShapeError("got positions for cached values: put Rotary before Cache")
+            at = jnp.maximum(sequences.cached_counts(x).positions, 0)
+            return dataclasses.replace(x, values=self._turn(m, x.values, at)), at
 
-    def _turn_all(self, m: Module, x: Any, positions: Any, mask_pad: Any) -> tuple[Any, jax.Array]:
-        if not isinstance(x, Cached):
-            at = positions_of(m, sequences.sequence(x), positions, mask_pad)
-            return self._turn(m, x, at), at
-        if positions is not None:
-            raise ShapeError("got positions for cached values: put Rotary before Cache to use them")
-        at = jnp.maximum(sequences.cached_positions(x), 0)
-        return dataclasses.replace(x, values=self._turn(m, x.values, at)), at
+        if isinstance(x, KeyQueryValue):
+            (key, at), query = turned(x.key), sequences.sequence(x.query, "query")
+            at = sequences.query_positions(at, query.shape[-2])
+            at = inputs.fitted(at, "the keys' positions", query.shape[:-2], query.shape[-2:-1])
+            return KeyQueryValue(key, self._turn(m, query, at), x.value)
+        if isinstance(x, tuple | list):
+            return tuple(turned(item)[0] for item in x)
+        return turned(x)[0]
 
     def _turn(self, m: Module, x: jax.Array, at: jax.Array) -> jax.Array:
         if x.shape[-1] % self.d_model:
             raise ShapeError(f"got {describe(x)}, wanted a last axis that {self.d_model} divides")
-        ok = (at >= 0) & (at < self.max_sequence_length)
-        limit = f"max_sequence_length={self.max_sequence_length}"
-        m.require(ok, f"got the position {{}}, wanted positions from 0 to below {limit}", at)
+        ok = _require_below(m, at, "max_sequence_length", self.max_sequence_length)
         at = nan_unless(ok, at.astype(jnp.promote_types(x.dtype, jnp.float32)))
         return rotate(x, at, self.d_model, self.theta, self.pairs == "Halves")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fnn.core.errors import ShapeError, describe
 from fnn.core.module import Module
 from fnn.layers import inputs
+from fnn.layers.segments import Counts, count_valid
 
 __all__ = ["Cached", "KeyQueryValue"]
 
@@ -26,8 +27,8 @@ class KeyQueryValue(NamedTuple):
 class Cached:
     """What `Cache` gives: `values [..., slots, features]`, oldest first, and `valid [..., slots]`.
 
-    A slot that is empty or holds padding is not valid. `positions [..., slots]` says where
-    each stood in the stream; without it, they count from the first valid slot.
+    A slot that is empty or holds padding is not valid. `positions [..., slots]` rises by one with
+    each valid slot, and is 0 where a document begins; without it, one begins at the first.
     """
 
     values: jax.Array
@@ -39,36 +40,37 @@ def sequence(x: Any, name: str = "input", features: int | str = "features") -> j
     return inputs.floats(x, "time", features, name=name)
 
 
-def valid_positions(x: jax.Array, mask_pad: Any) -> jax.Array:
-    """Which positions of `x [..., T, features]` are not padding. Batch axes may have size 1."""
+def without_bad_padding(x: jax.Array, mask_pad: Any, name: str = "mask_pad") -> jax.Array:
+    """`x [..., T, features]`, finite at padded positions, where a NaN would spoil the gradients."""
     if mask_pad is None:
-        return jnp.ones((1,) * (x.ndim - 2) + x.shape[-2:-1], bool)
-    return ~inputs.mask(mask_pad, "mask_pad", x.shape[:-2], x.shape[-2:-1])
+        return x
+    padded = inputs.mask(mask_pad, name, x.shape[:-2], x.shape[-2:-1])
+    return jnp.where(~padded[..., None] | jnp.isfinite(x), x, 0)
 
 
-def count_positions(valid: jax.Array) -> jax.Array:
-    """Positions that skip padding. A padded one repeats the position before it, or is -1."""
-    return jnp.cumsum(valid, -1, dtype=jnp.int32) - 1
+def cached_counts(cached: Cached) -> Counts:
+    """The counts of the slots. A document whose beginning was dropped has `first` below 0."""
+    *batch, slots, _ = sequence(cached.values, "cached values").shape
+    valid = inputs.mask(cached.valid, "Cached.valid", batch, [slots])
+    order = count_valid(valid)
+    if cached.positions is None:
+        return Counts(valid, order, None)
+    at = inputs.integers(cached.positions, "Cached.positions").astype(jnp.int32)
+    return Counts(valid, order, order - inputs.fitted(at, "Cached.positions", batch, [slots]))
 
 
-def own_positions(x: jax.Array, mask_pad: Any) -> jax.Array:
-    """The positions of `x [..., T, features]` in a full pass."""
-    if mask_pad is not None:
-        return count_positions(valid_positions(x, mask_pad))
-    return jnp.expand_dims(jnp.arange(x.shape[-2], dtype=jnp.int32), range(x.ndim - 2))
-
-
-def cached_positions(cached: Cached) -> jax.Array:
-    return count_positions(cached.valid) if cached.positions is None else cached.positions
-
-
-def query_positions(key_positions: jax.Array, queries: int) -> jax.Array:
-    """Queries line up with the last keys. If they outnumber the keys, they go on counting."""
+def query_positions(key_positions: jax.Array, queries: int, step: int = 1) -> jax.Array:
+    """Queries line up with the last keys. If they outnumber the keys, they go on by `step`."""
     keys = key_positions.shape[-1]
     if queries <= keys:
         return key_positions[..., keys - queries :]
-    beyond = inputs.last_axis(jnp.arange(1, queries - keys + 1, dtype=jnp.int32), key_positions)
-    return jnp.concatenate([key_positions, key_positions[..., -1:] + beyond], -1)
+    beyond = step * jnp.arange(1, queries - keys + 1, dtype=jnp.int32)
+    end = key_positions[..., -1:].sum(-1, keepdims=True, dtype=jnp.int32) - (keys == 0)
+    return jnp.concatenate([key_positions, end + inputs.last_axis(beyond, end)], -1)
+
+
+def split_heads(x: jax.Array, heads: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
 
 
 def buffer_like(x: jax.Array, slots: int) -> jax.Array:
@@ -82,6 +84,12 @@ def for_buffer(x: jax.Array, buffer: jax.Array) -> jax.Array:
     if jnp.promote_types(x.dtype, buffer.dtype) != buffer.dtype:
         raise ShapeError(f"got {x.dtype} for a {buffer.dtype} cache: pass dtype= to init_cache")
     return x.astype(buffer.dtype)
+
+
+def sharded_like(buffer: jax.Array, x: jax.Array) -> jax.Array:
+    """A cache on the explicit mesh axes of the chunk `x`, of which `init_cache` knows nothing."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(buffer, sharding) if sharding.mesh.explicit_axes else buffer
 
 
 def require_room(m: Module, start: jax.Array, chunk: int, max_length: Any) -> jax.Array:

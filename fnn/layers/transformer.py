@@ -1,11 +1,11 @@
-"""The transformer encoder."""
+"""The transformer encoder, and what the decoder shares with it."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Self
 
 import jax
-import jax.numpy as jnp
 
 from fnn.core.config import Config
 from fnn.core.fields import NonNegative, Probability, Require, Size
@@ -53,6 +53,13 @@ class PositionWiseFeedForward(Config):
         return m.linear_outer(m.dropout(m.activation(m.linear_inner(x))))
 
 
+def sub_blocks(m: Module, x: jax.Array, norm_first: bool, *blocks: tuple[Any, Any]) -> jax.Array:
+    """Runs each `(block, norm)` as a residual branch, with `m.dropout` on its output."""
+    for block, norm in blocks:
+        x = x + m.dropout(block(norm(x))) if norm_first else norm(x + m.dropout(block(x)))
+    return x
+
+
 class TransformerEncoderLayer(Config):
     """One block of an encoder, from any parts: `mha` with `norm_1`, then `pwff` with `norm_2`.
 
@@ -67,9 +74,7 @@ class TransformerEncoderLayer(Config):
     norm_first: bool = False
 
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
-        for block, norm in (m.mha, m.norm_1), (m.pwff, m.norm_2):
-            x = x + m.dropout(block(norm(x))) if self.norm_first else norm(x + m.dropout(block(x)))
-        return x
+        return sub_blocks(m, x, self.norm_first, (m.mha, m.norm_1), (m.pwff, m.norm_2))
 
 
 @jax.tree_util.register_dataclass
@@ -90,13 +95,8 @@ class TransformerEncoderInput:
         return dataclasses.replace(self, attention=mask)
 
 
-class TransformerEncoder(Config):
-    """A stack of `layers` on `[..., time, d_model]`, without embedding, positions or final norm.
-
-    It takes `mask_pad` and `mask_attn` as keywords or in a `TransformerEncoderInput`. With a causal
-    `mask` it is a language model's body, and can stream. `scan=True` stacks the layers' parameters
-    and compiles one layer. `attention_dropout` defaults to `dropout`.
-    """
+class TransformerStack(Config, abstract=True):
+    """The fields and parts that the encoder and the decoder share."""
 
     d_model: Size
     d_ff: Size
@@ -118,8 +118,9 @@ class TransformerEncoder(Config):
     def _attention_fields(self) -> tuple[str, ...]:
         return ("attention_dropout",)
 
-    def parts(self) -> dict[str, Any]:
-        mha = MultiHeadAttention(
+    @property
+    def _self_attention(self) -> MultiHeadAttention:
+        return MultiHeadAttention(
             self.d_model,
             self.n_heads,
             dropout=self.dropout if self.attention_dropout is None else self.attention_dropout,
@@ -129,6 +130,9 @@ class TransformerEncoder(Config):
             mask=self.mask,
             rotary=self.rotary,
         )
+
+    def _layers(self, kind: Callable[..., Config], *attention: Config) -> dict[str, Any]:
+        """`n_layers` of `kind`, in which each attention and the feed-forward block has a norm."""
         pwff = PositionWiseFeedForward(
             self.d_model,
             self.d_ff,
@@ -136,11 +140,28 @@ class TransformerEncoder(Config):
             initializer=self.initializer,
             activation=self.activation,
         )
-        norm = LayerNorm(self.d_model, self.layer_norm_eps)
-        layer = TransformerEncoderLayer(
-            mha, pwff, norm, norm, Dropout(self.dropout), self.norm_first
-        )
+        norms = [LayerNorm(self.d_model, self.layer_norm_eps)] * (len(attention) + 1)
+        layer = kind(*attention, pwff, *norms, Dropout(self.dropout), self.norm_first)
         return {"layers": Repeat(layer, self.n_layers) if self.scan else [layer] * self.n_layers}
+
+    def _through_layers(self, m: Module, x: Any, **side: Any) -> jax.Array:
+        x = sequences.sequence(x, features=self.d_model)
+        x = sequences.without_bad_padding(x, side["mask_pad"])
+        for layer in [m.layers] if self.scan else m.layers:
+            x = layer(x, **side)
+        return x
+
+
+class TransformerEncoder(TransformerStack):
+    """A stack of `layers` on `[..., time, d_model]`, without embedding, positions or final norm.
+
+    It takes `mask_pad` and `mask_attn` as keywords or in a `TransformerEncoderInput`. With a causal
+    `mask` it is a language model's body, and can stream. `scan=True` stacks the layers' parameters
+    and compiles one layer. `attention_dropout` defaults to `dropout`.
+    """
+
+    def parts(self) -> dict[str, Any]:
+        return self._layers(TransformerEncoderLayer, self._self_attention)
 
     def forward(
         self, m: Module, x: Any, *, mask_pad: Any = None, mask_attn: Any = None
@@ -149,11 +170,4 @@ class TransformerEncoder(Config):
             mask_pad = mask_pad if x.padding is None else x.padding
             mask_attn = mask_attn if x.attention is None else x.attention
             x = x.tensor
-        x = sequences.sequence(x, features=self.d_model)
-        if mask_pad is not None:
-            # Attention hides these from other positions, but they would still spoil the gradients.
-            valid = sequences.valid_positions(x, mask_pad)[..., None]
-            x = jnp.where(valid | jnp.isfinite(x), x, 0)
-        for layer in [m.layers] if self.scan else m.layers:
-            x = layer(x, mask_pad=mask_pad, mask_attn=mask_attn)
-        return x
+        return self._through_layers(m, x, mask_pad=mask_pad, mask_attn=mask_attn)

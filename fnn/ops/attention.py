@@ -1,12 +1,15 @@
 """Scaled dot-product attention: which keys a query sees, and the plain definition."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fnn.ops import dropout
+
+Cut = Callable[[jax.Array, int], jax.Array]  # takes part of an array along an axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,11 @@ class Pattern:
     quiet: bool = False
     contiguous: bool = True  # positions rise by one per key, and the queries are the last of them
 
+    @property
+    def reach(self) -> int | None:
+        """How many keys before its own a query can see, if there is a limit."""
+        return self.window if self.block is None else None
+
 
 class Context(NamedTuple):
     """The arrays that decide which weights count. Batch axes match the query's, or have size 1."""
@@ -27,8 +35,25 @@ class Context(NamedTuple):
     key_positions: jax.Array  # [..., Tk]
     hidden_keys: jax.Array | None = None  # [..., Tk]
     hidden_pairs: jax.Array | None = None  # [..., heads or 1, Tq, Tk]
+    first: jax.Array | None = None  # [..., Tq]: the position at which a query's document begins
+    last: jax.Array | None = None  # [..., Tq]: and ends, which a causal pattern need not know
     seed: jax.Array | None = None  # for dropout
     prob: jax.Array | None = None
+
+    def of_queries(self, cut: Cut) -> "Context":
+        """The context of some of the queries."""
+        pairs = None if self.hidden_pairs is None else cut(self.hidden_pairs, -2)
+        at, first, last = jax.tree.map(
+            lambda x: cut(x, -1), (self.query_positions, self.first, self.last)
+        )
+        return self._replace(query_positions=at, hidden_pairs=pairs, first=first, last=last)
+
+    def of_keys(self, cut: Cut) -> "Context":
+        """The context of some of the keys."""
+        at, keys, pairs = jax.tree.map(
+            lambda x: cut(x, -1), (self.key_positions, self.hidden_keys, self.hidden_pairs)
+        )
+        return self._replace(key_positions=at, hidden_keys=keys, hidden_pairs=pairs)
 
 
 def hidden_by(pattern: Pattern, query: jax.Array, key: jax.Array) -> Any:
@@ -46,11 +71,15 @@ def hidden_by(pattern: Pattern, query: jax.Array, key: jax.Array) -> Any:
 
 def hide(pattern: Pattern, context: Context, scores: jax.Array) -> jax.Array:
     """`scores [..., heads, Tq, Tk]` with -inf where a key is hidden."""
-    query, key = (
-        context.query_positions[..., None, :, None],
-        context.key_positions[..., None, None, :],
-    )
-    hidden = hidden_by(pattern, query, key)
+    query = context.query_positions[..., None, :, None]
+    key = context.key_positions[..., None, None, :]
+    hidden: Any = False
+    if context.last is not None:
+        hidden = key > context.last[..., None, :, None]
+    if context.first is not None:
+        query, key = (x - context.first[..., None, :, None] for x in (query, key))
+        hidden = hidden | (key < 0)
+    hidden = hidden | hidden_by(pattern, query, key)
     if context.hidden_keys is not None:
         hidden = hidden | context.hidden_keys[..., None, None, :]
     if context.hidden_pairs is not None:
@@ -71,24 +100,48 @@ def exponentials(pattern: Pattern, scores: jax.Array) -> tuple[jax.Array, jax.Ar
     )
 
 
+def _product(a: jax.Array, b: jax.Array, axis: int, dtype: Any) -> jax.Array:
+    """A batched matmul over `b`'s `axis`. `einsum` may swap operands, and so transpose a cache."""
+    batch = tuple(range(b.ndim - 2))
+    axes = ((a.ndim - 1,), (b.ndim + axis,)), (batch, batch)
+    return jax.lax.dot_general(a, b, axes, preferred_element_type=dtype)
+
+
+def weights(
+    pattern: Pattern, query: jax.Array, key: jax.Array, bias: jax.Array | None, context: Context
+) -> jax.Array:
+    """The share `[..., H, Tq, Tk]` of each value in each output, in at least float32."""
+    *batch, length, heads, width = query.shape
+    (keys, groups), wide = key.shape[-3:-1], jnp.promote_types(query.dtype, jnp.float32)
+    grouped = query.swapaxes(-3, -2).reshape(*batch, groups, heads // groups, length, width)
+    scores = _product(grouped, key.swapaxes(-3, -2), -1, wide)
+    scores = scores.reshape(*batch, heads, length, keys) * width**-0.5
+    scores = scores if bias is None else scores + bias.astype(wide)
+    numerators, total, _ = exponentials(pattern, hide(pattern, context, scores))
+    shares = numerators / total
+    if context.seed is None or context.prob is None:
+        return shares
+    rows, columns = dropout.flat_index(shares.shape[:-1]), dropout.flat_index([keys])
+    kept = dropout.kept(context.seed, context.prob, rows, columns)
+    return jnp.where(kept, shares, 0) * dropout.gain(context.prob).astype(wide)
+
+
 def plain(
-    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, context: Context
+    pattern: Pattern,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    context: Context,
 ) -> jax.Array:
     """`query [..., Tq, H, D]`, `key [..., Tk, G, D]`, `value [..., Tk, G, E]` to `[..., Tq, H, E]`.
 
-    Each of the G key heads serves H / G consecutive query heads.
+    Each of the G key heads serves H / G consecutive query heads. `bias [..., H, Tq, Tk]` is added
+    to the scores; any axis but its last may have size 1.
     """
-    *batch, length, heads, width = query.shape
-    groups, wide = key.shape[-2], jnp.promote_types(query.dtype, jnp.float32)
-    grouped = query.reshape(*batch, length, groups, heads // groups, width)
-    scores = jnp.einsum("...qgrd,...kgd->...grqk", grouped, key, preferred_element_type=wide)
-    split = scores.shape
-    scores = scores.reshape(*batch, heads, *split[-2:]) * width**-0.5
-    numerators, total, _ = exponentials(pattern, hide(pattern, context, scores))
-    weights = numerators / total
-    if context.seed is not None and context.prob is not None:
-        rows, columns = dropout.flat_index(weights.shape[:-1]), dropout.flat_index(split[-1:])
-        kept = dropout.kept(context.seed, context.prob, rows, columns)
-        weights = jnp.where(kept, weights * dropout.gain(context.prob).astype(wide), 0)
-    y = jnp.einsum("...grqk,...kgd->...qgrd", weights.astype(value.dtype).reshape(split), value)
-    return y.reshape(*batch, length, heads, value.shape[-1])
+    *batch, length, heads, _ = query.shape
+    keys, groups, width = value.shape[-3:]
+    shares = weights(pattern, query, key, bias, context).astype(value.dtype)
+    shares = shares.reshape(*batch, groups, heads // groups, length, keys)
+    y = _product(shares, value.swapaxes(-3, -2), -2, value.dtype)
+    return y.reshape(*batch, heads, length, width).swapaxes(-3, -2)

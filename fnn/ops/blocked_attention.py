@@ -25,14 +25,12 @@ MAX_BANDS = 4  # each is compiled separately
 
 
 def attention(
-    pattern: Pattern, query: jax.Array, key: jax.Array, value: jax.Array, context: Context
+    pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context
 ) -> jax.Array:
-    """`attention.plain`, by the best path. What a hidden key holds reaches no output."""
-    if context.hidden_keys is not None:
-        key, value = (jnp.where(context.hidden_keys[..., None, None], 0, x) for x in (key, value))
+    """`attention.plain`, by the best path."""
     scores = math.prod(query.shape[:-1]) * key.shape[-3]
     large = is_large(scores, MIN_SCORES) and is_large(query.shape[-3], MIN_QUERIES)
-    return (_tuned if large else plain)(pattern, query, key, value, context)
+    return (_tuned if large else plain)(pattern, query, key, value, bias, context)
 
 
 class _Band(NamedTuple):
@@ -46,7 +44,7 @@ class _Band(NamedTuple):
 
 def _bands(pattern: Pattern, queries: int, keys: int) -> Iterator[_Band]:
     offset = max(keys - queries, 0)
-    reach = pattern.window if pattern.contiguous and pattern.block is None else None
+    reach = pattern.reach if pattern.contiguous else None
     rows = BLOCK_ROWS if pattern.causal else max(BLOCK_ROWS, BLOCK_SCORES // keys)
     blocks, rest = divmod(queries, rows)
     per_band = -(-blocks // MAX_BANDS) if pattern.causal and reach is None else blocks
@@ -62,6 +60,7 @@ class _Block(NamedTuple):
     row: Any
     column: Any
     band: _Band
+    bias: jax.Array | None
     context: Context
     first_rows: jax.Array  # [n, heads]: where each head starts among the rows of the dropout mask
 
@@ -72,15 +71,11 @@ class _Block(NamedTuple):
         return jax.lax.dynamic_slice_in_dim(x, self.column, self.band.keys, axis % x.ndim)
 
     def scores(self, pattern: Pattern, query: jax.Array, key: jax.Array) -> jax.Array:
-        query_positions, key_positions, keys, pairs, _, _ = self.context
-        context = Context(
-            self.rows(query_positions, -1),
-            self.columns(key_positions, -1),
-            None if keys is None else self.columns(keys, -1),
-            None if pairs is None else self.columns(self.rows(pairs), -1),
-        )
         scores = jnp.einsum("nhqd,nkd->nhqk", self.rows(query), self.columns(key))
-        return hide(pattern, context, scores)
+        if (bias := self.bias) is not None:
+            bias = bias if bias.shape[-2] == 1 else self.rows(bias)
+            scores = scores + self.columns(bias, -1).astype(scores.dtype)
+        return hide(pattern, self.context.of_queries(self.rows).of_keys(self.columns), scores)
 
     def drop(self, x: jax.Array) -> jax.Array:
         seed, prob = self.context.seed, self.context.prob
@@ -94,6 +89,7 @@ class _Block(NamedTuple):
 
 def _sweep(
     pattern: Pattern,
+    bias: jax.Array | None,
     context: Context,
     shape: tuple[int, ...],
     arrays: Any,
@@ -113,21 +109,22 @@ def _sweep(
         own = x.shape[: len(batch)]
         example = jnp.broadcast_to(jnp.arange(math.prod(own)).reshape(own), batch).ravel()
         flat = x.reshape(-1, *x.shape[len(batch) :])
-        if flat.ndim == 4 and flat.shape[1] > 1:  # a mask per head
+        if flat.ndim == 4 and flat.shape[1] > 1:  # a mask or bias per head
             flat = flat.reshape(-1, groups, heads, *flat.shape[2:])
             return flat[example[unit // groups], unit % groups]
         return flat if len(flat) == 1 else flat[example[unit // groups]]
 
     def some_heads(inputs: Any) -> tuple[Any, Any]:
         unit, arrays = inputs
-        masks = jax.tree.map(lambda x: pick(x, unit), context[:4])
-        local = Context(*masks)._replace(seed=context.seed, prob=context.prob)
+        by_example = bias, context._replace(seed=None, prob=None)
+        own_bias, local = jax.tree.map(lambda x: pick(x, unit), by_example)
+        local = local._replace(seed=context.seed, prob=context.prob)
         head = jnp.uint32(unit[:, None]) * heads + jnp.arange(heads, dtype=jnp.uint32)[None]
 
         def step(band: _Band, carry: Any, index: Any) -> tuple[Any, Any]:
             row = band.start + index * band.rows
             column = jnp.clip(row + band.rows + max(keys - queries, 0), band.keys, keys) - band.keys
-            return visit(_Block(row, column, band, local, head * queries), arrays, carry)
+            return visit(_Block(row, column, band, own_bias, local, head * queries), arrays, carry)
 
         carry, pieces = start(arrays), []
         for band in _bands(pattern, queries, keys):
@@ -164,7 +161,7 @@ def _prepare(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[Any, A
     return (*batch, groups, heads // groups, queries, keys), (q * width**-0.5, k[:, 0], v[:, 0])
 
 
-def _forward(pattern: Pattern, query: Any, key: Any, value: Any, context: Context) -> Any:
+def _forward(pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Any) -> Any:
     def visit(block: _Block, arrays: Any, carry: None) -> tuple[None, Any]:
         q, k, v = arrays
         numerators, total, top = exponentials(pattern, block.scores(pattern, q, k))
@@ -172,13 +169,13 @@ def _forward(pattern: Pattern, query: Any, key: Any, value: Any, context: Contex
         return None, (y / total, top + jnp.log(total))
 
     _, (y, log_total) = _sweep(
-        pattern, context, *_prepare(query, key, value), visit, lambda _: None
+        pattern, bias, context, *_prepare(query, key, value), visit, lambda _: None
     )
     return _by_position(y, query), [log_total]
 
 
 def _backward(pattern: Pattern, arrays: Any, y: Any, saved: Any, dy: Any) -> list[jax.Array]:
-    query, key, value, context = arrays
+    query, key, value, bias, context = arrays
     shape, (q, k, v) = _prepare(query, key, value)
     dy, y = (_by_head(x, key.shape[-2]) for x in (dy, y))
 
@@ -188,22 +185,36 @@ def _backward(pattern: Pattern, arrays: Any, y: Any, saved: Any, dy: Any) -> lis
         new = block.columns(total, -1) + left @ jax.lax.collapse(right, 1, 3)
         return jax.lax.dynamic_update_slice_in_dim(total, new, block.column, 2)
 
+    def add_to_bias(block: _Block, total: jax.Array, d_scores: jax.Array) -> jax.Array:
+        if total.shape[2] == 1:
+            d_scores = block.columns(total, -1) + d_scores.sum(2, keepdims=True)
+        corner = 0, 0, 0 if total.shape[2] == 1 else block.row, block.column
+        return jax.lax.dynamic_update_slice(total, d_scores, jnp.array(corner, jnp.int32))
+
     def visit(block: _Block, arrays: Any, carry: Any) -> tuple[Any, jax.Array]:
-        (q, k, v, dy, log_total, inner), (dk, dv) = arrays, carry
+        (q, k, v, dy, log_total, inner), (dk, dv, d_bias) = arrays, carry
         weights = jnp.exp(block.scores(pattern, q, k) - block.rows(log_total))
         dropped = block.drop(weights)
         d_dropped = jnp.einsum("nhqd,nkd->nhqk", block.rows(dy), block.columns(v))
         d_scores = dropped * d_dropped - weights * block.rows(inner)
         dq = jnp.einsum("nhqk,nkd->nhqd", d_scores, block.columns(k))
-        return (add(block, dk, q, d_scores), add(block, dv, dy, dropped)), dq
+        d_bias = None if bias is None else add_to_bias(block, d_bias, d_scores)
+        return (add(block, dk, q, d_scores), add(block, dv, dy, dropped), d_bias), dq
 
     def start(arrays: Any) -> Any:
-        return jnp.zeros_like(arrays[1].mT), jnp.zeros_like(arrays[2].mT)
+        q, k, v = arrays[:3]
+        d_bias = None if bias is None else jnp.zeros(q.shape[:2] + bias.shape[-2:], q.dtype)
+        return jnp.zeros_like(k.mT), jnp.zeros_like(v.mT), d_bias
 
     inputs = q, k, v, dy, saved[0], (dy * y).sum(-1, keepdims=True)
-    (dk, dv), dq = _sweep(pattern, context, shape, inputs, visit, start)
+    (dk, dv, d_bias), dq = _sweep(pattern, bias, context, shape, inputs, visit, start)
     dq = dq * query.shape[-1] ** -0.5
-    return [_by_position(dq, query), _by_position(dk.mT, key), _by_position(dv.mT, value)]
+    gradients = [_by_position(dq, query), _by_position(dk.mT, key), _by_position(dv.mT, value)]
+    if bias is not None:
+        shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
+        d_bias = d_bias.reshape(*query.shape[:-3], -1, *bias.shape[-2:])
+        gradients.append(d_bias.sum(shared, keepdims=True).astype(bias.dtype))
+    return gradients
 
 
-_tuned = Tuned(plain, _forward, _backward, inexact=3)
+_tuned = Tuned(plain, _forward, _backward, inexact=4)

@@ -1,4 +1,4 @@
-"""Rotary position encoding."""
+"""Position encodings made of sines and cosines."""
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +7,22 @@ import numpy as np
 from fnn.ops.numerics import widen
 
 
+def _angles(positions: jax.Array, width: int, theta: float) -> jax.Array:
+    """Float `positions [...]` times the frequency of each pair of features: `[..., width / 2]`."""
+    frequencies = (theta ** (-np.arange(0, width, 2) / width)).astype(positions.dtype)
+    return positions[..., None] * np.expand_dims(frequencies, tuple(range(positions.ndim)))
+
+
+def sinusoids(positions: jax.Array, width: int, theta: float) -> jax.Array:
+    """The sine and cosine of each angle in turn: `[..., width]`."""
+    angles = _angles(positions, width, theta)
+    return jax.lax.collapse(jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1), -2)
+
+
 def rotate(x: jax.Array, positions: jax.Array, width: int, theta: float, halves: bool) -> jax.Array:
     """Turns each `width`-wide head of `x [..., T, n * width]` by its `positions [..., T]`."""
     wide = widen(x)
-    frequencies = (theta ** (-np.arange(0, width, 2) / width)).astype(wide.dtype)
-    angles = jnp.tensordot(positions.astype(wide.dtype), frequencies, 0, precision="highest")
-    angles = jnp.expand_dims(angles, [*range(x.ndim - 1 - positions.ndim), -2])
+    angles = _angles(positions.astype(wide.dtype), width, theta)[..., None, :]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     pair_axis, pair_shape = (-2, (2, width // 2)) if halves else (-1, (width // 2, 2))
     u, v = jnp.unstack(

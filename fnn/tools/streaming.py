@@ -25,12 +25,12 @@ def usual_time_axis(inputs: Any) -> int | None:
 def both_passes(
     model: Config, params: Tree, state: Tree, inputs: Any, side: Tree, axis: int
 ) -> tuple[Any, Any] | None:
-    """The output of a chunked pass and of the full one, or None if the model refuses to stream.
+    """The output of a chunked pass and of the full one, or None if there can be no chunks.
 
     Only the first input is cut. Outputs at padded positions mean nothing, so both hold zeros there.
     """
-    length = jax.tree.leaves(inputs)[0].shape[axis]
-    if length < 2 or any(side.get(name) is not None for name in PER_PAIR):
+    length, *others = {x.shape[axis] for x in jax.tree.leaves(inputs[0])}
+    if others or length < 2 or any(side.get(name) is not None for name in PER_PAIR):
         return None
 
     def chunk(start: int, stop: int) -> tuple[Any, Tree]:
