@@ -1,4 +1,4 @@
-"""Dropout."""
+"""Dropout and noise."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ import jax.numpy as jnp
 
 from fnn.core.config import Config
 from fnn.core.errors import ShapeError, describe
-from fnn.core.fields import Probability
+from fnn.core.fields import NonNegative, Probability
 from fnn.core.module import Module
 from fnn.layers import inputs
 from fnn.layers.inputs import each
 from fnn.ops.dropout import dropout
-from fnn.ops.numerics import nan_unless
+from fnn.ops.numerics import nan_unless, widen
 
-__all__ = ["Dropout"]
+__all__ = ["Dropout", "GaussianNoise"]
 
 
 def active_prob(m: Module, own: float, scheduled: Any) -> jax.Array | None:
@@ -44,3 +44,17 @@ class Dropout(Config):
     def forward(self, m: Module, x: jax.Array, *, dropout_prob: Any = None) -> jax.Array:
         x, prob = inputs.floats(x), active_prob(m, self.prob, dropout_prob)
         return x if prob is None else dropout(x, m.rng(), prob)
+
+
+class GaussianNoise(Config):
+    """In training, adds normal noise with mean 0 and standard deviation `std` to each element."""
+
+    std: NonNegative
+
+    @each
+    def forward(self, m: Module, x: jax.Array) -> jax.Array:
+        x = inputs.floats(x)
+        if not m.train or self.std == 0:
+            return x
+        noise = jax.random.normal(m.rng(), x.shape, jnp.float32)
+        return (widen(x) + self.std * noise).astype(x.dtype)
