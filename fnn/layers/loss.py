@@ -1,55 +1,50 @@
-"""Losses, called as `apply(params, output, target, reduction="mean")`. None of them broadcasts."""
+"""Losses for classification, called as `apply(params, output, target, reduction="mean")`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnn.core.config import Config
-from fnn.core.errors import ConfigError, ShapeError, describe
+from fnn.core.errors import ShapeError, describe
 from fnn.core.fields import Positive, Probability
 from fnn.core.module import Module
 from fnn.layers import inputs
-from fnn.ops.loss import cross_entropy, label_cross_entropy, one_hot
+from fnn.layers.reduction import Reduction, checked, kind_of, matched, pair, reduce
+from fnn.ops import loss as ops
+from fnn.ops.linear import lookup
 from fnn.ops.numerics import as_index, nan_unless, widen
 
-__all__ = ["CrossEntropy", "Mse"]
+__all__ = ["BinaryCrossEntropy", "CrossEntropy", "KLDiv", "Reduction"]
 
 
-def _pair(output: Any, target: Any) -> tuple[Any, Any]:
-    """Also takes both as one `(output, target)`, as they come from `Parallel`."""
-    if target is not None:
-        return output, target
-    if not isinstance(output, tuple | list) or len(output) != 2:
-        raise ConfigError("got no target, wanted apply(params, output, target)")
-    return output[0], output[1]
+class Labels(NamedTuple):
+    """Checked labels `[...]`."""
+
+    ids: jax.Array  # -1 for padding, and some class for a bad label
+    ok: jax.Array
+    shares: jax.Array  # each one's part in the denominator of the mean
+    class_weights: jax.Array | None
 
 
-def _reduce(losses: jax.Array, reduction: Any, weights: jax.Array | None = None) -> jax.Array:
-    """The mean divides by the total of `weights`, and is 0 when that is."""
-    mode = reduction.lower() if isinstance(reduction, str) else None
-    if mode not in ("mean", "auto", "sum", "none"):
-        raise ConfigError(f"got reduction={describe(reduction)}, wanted 'mean', 'sum' or 'none'")
-    if mode in ("sum", "none"):
-        return losses.sum() if mode == "sum" else losses
-    total = jnp.asarray(losses.size, losses.dtype) if weights is None else weights.sum()
-    return losses.sum() / jnp.where(total == 0, 1, total)
-
-
-class Mse(Config):
-    """The squared error between an output and a target of the same shape."""
-
-    def forward(
-        self, m: Module, output: Any, /, target: Any = None, *, reduction: str = "mean"
-    ) -> jax.Array:
-        output, target = _pair(output, target)
-        output, target = inputs.floats(output, name="output"), inputs.floats(target, name="target")
-        if output.shape != target.shape:
-            got = f"{describe(output)} as the output and {describe(target)} as the target"
-            raise ShapeError(f"got {got}, wanted equal shapes")
-        return _reduce(jnp.square(widen(output) - widen(target)), reduction)
+def read_labels(
+    m: Module, target: Any, classes: int, pad_tokens: Any, weights: Any, dtype: Any
+) -> Labels:
+    ids = as_index(inputs.integers(target, "target"))
+    counted = jnp.ones_like(ids, bool)
+    for token in pad_tokens or ():
+        counted &= ids != token
+    ok = ~counted | ((ids >= 0) & (ids < classes))
+    m.require(
+        ok, f"got the label {{}}, wanted 0 to {classes - 1}, or one listed in pad_tokens", ids
+    )
+    ids, shares = jnp.clip(ids, 0, classes - 1), counted.astype(dtype)
+    if weights is not None:
+        weights = jnp.array(weights, dtype)
+        shares *= lookup(None, weights[:, None], ids)[..., 0]
+    return Labels(jnp.where(counted, ids, -1), ok, shares, weights)
 
 
 class CrossEntropy(Config):
@@ -58,6 +53,10 @@ class CrossEntropy(Config):
     It matches PyTorch's. Labels in `pad_tokens` add nothing and are left out of the mean; a soft
     target's mass on them is dropped likewise. `weights` has one entry per class. With
     `logits=False` the scores are probabilities.
+
+    >>> loss = fnn.CrossEntropy(pad_tokens=[-100])
+    >>> round(float(loss.apply({}, jnp.zeros((2, 2)), jnp.array([1, -100]))), 4)
+    0.6931
     """
 
     pad_tokens: Sequence[int] | None = None
@@ -66,60 +65,107 @@ class CrossEntropy(Config):
     logits: bool = True
 
     def forward(
-        self, m: Module, output: Any, /, target: Any = None, *, reduction: str = "mean"
+        self, m: Module, output: Any, /, target: Any = None, *, reduction: Any = "mean"
     ) -> jax.Array:
-        output, target = _pair(output, target)
-        scores, target = (
-            inputs.floats(output, "classes", name="output"),
-            inputs.array(target, "target"),
-        )
+        output, target = pair(output, target)
+        scores = inputs.floats(output, "classes", name="output")
+        target = inputs.array(target, "target")
         soft = jnp.issubdtype(target.dtype, jnp.floating)
+        if scores.shape[-1] == 0:
+            raise ShapeError(f"got {describe(scores)} as the output, wanted at least one class")
         if target.shape != (scores.shape if soft else scores.shape[:-1]):
             raise ShapeError(
                 f"got {describe(target)} as the target of {describe(scores)}, wanted integer "
                 f"labels {list(scores.shape[:-1])} or float targets {list(scores.shape)}"
             )
         if self.weights is not None and len(self.weights) != scores.shape[-1]:
-            raise ShapeError(
-                f"got {describe(scores)}, wanted the {len(self.weights)} weighted classes"
-            )
-        losses, weights = self._soft(scores, target) if soft else self._hard(m, scores, target)
-        return _reduce(losses, reduction, weights)
+            wanted = f"the {len(self.weights)} weighted classes"
+            raise ShapeError(f"got {describe(scores)}, wanted {wanted}")
+        losses, shares = self._soft(scores, target) if soft else self._hard(m, scores, target)
+        if not self.logits:
+            bad = (scores < 0) & (shares != 0)[..., None]
+            m.require(~bad, "got the probability {}, wanted at least 0; or use logits=True", scores)
+            losses = nan_unless(~bad.any(-1), losses)
+        return reduce(losses, reduction, shares)
 
-    def _hard(self, m: Module, scores: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        labels, classes = as_index(inputs.integers(labels, "target")), scores.shape[-1]
-        counted = jnp.ones_like(labels, bool)
-        for token in self.pad_tokens or ():
-            counted &= labels != token
-        ok = ~counted | ((labels >= 0) & (labels < classes))
-        message = f"got the label {{}}, wanted 0 to {classes - 1}, or one listed in pad_tokens"
-        m.require(ok, message, labels)
-        labels, dtype = jnp.where(counted, labels, -1), widen(scores).dtype
-        hot, weights = one_hot(labels, classes).astype(dtype), counted.astype(dtype)
-        if self.weights is not None:
-            weights = self._weighted(hot).sum(-1)
-        if self.logits and not self.smoothing:
-            losses = label_cross_entropy(scores, labels) * weights
+    def _hard(self, m: Module, scores: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dtype = widen(scores).dtype
+        labels = read_labels(m, target, scores.shape[-1], self.pad_tokens, self.weights, dtype)
+        given = self.smoothing or 0.0, scores, labels.ids, labels.class_weights
+        if self.logits:
+            losses = ops.label_cross_entropy(*given)
         else:
-            losses = self._of_mass(scores, hot, counted.astype(dtype))
-        return nan_unless(ok, losses), weights
+            losses = ops.cross_entropy(scores, ops.label_mass(*given), logits=False)
+        return nan_unless(labels.ok, losses), labels.shares
 
     def _soft(self, scores: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-        target = widen(target)
-        padding = inputs.last_axis(
-            np.isin(np.arange(target.shape[-1]), self.pad_tokens or ()), target
-        )
-        counted = 1 - jnp.where(padding, target, 0).sum(-1)
-        return self._of_mass(scores, jnp.where(padding, 0, target), counted), counted
+        mass = widen(target)
+        shares = jnp.ones_like(mass[..., 0])
+        if self.pad_tokens:
+            padding = inputs.last_axis(np.isin(np.arange(mass.shape[-1]), self.pad_tokens), mass)
+            shares -= jnp.where(padding, mass, 0).sum(-1)
+            mass = jnp.where(padding, 0, mass)
+        weights = None if self.weights is None else jnp.array(self.weights, mass.dtype)
+        mass = ops.smoothed(mass, shares, self.smoothing or 0.0, weights)
+        return ops.cross_entropy(scores, mass, self.logits), shares
 
-    def _of_mass(self, scores: jax.Array, mass: jax.Array, counted: jax.Array) -> jax.Array:
+
+class BinaryCrossEntropy(Config):
+    """Cross-entropy of each probability, or logit, with a target from 0 to 1 of the same shape.
+
+    `weights` and `smoothing` count classes as Burn does. An input `[..., classes]` with two axes or
+    more is multi-label, with a weight per column. Otherwise the classes are the labels 0 and 1.
+    Smoothing makes a target `(1 - smoothing) * target + smoothing / classes`.
+    """
+
+    weights: Sequence[Positive] | None = None
+    smoothing: Probability | None = None
+    logits: bool = False
+
+    def forward(
+        self, m: Module, output: Any, /, target: Any = None, *, reduction: Any = "mean"
+    ) -> jax.Array:
+        x, target = matched(output, target, counts=True)
+        classes, goal = x.shape[-1] if x.ndim > 1 else 2, target
         if self.smoothing:
-            mass = (1 - self.smoothing) * mass + self.smoothing / mass.shape[-1] * counted[
-                ..., None
-            ]
-        return cross_entropy(scores, self._weighted(mass), self.logits)
+            goal = (1 - self.smoothing) * target + self.smoothing / classes
+        if self.logits:
+            losses = (1 - goal) * x - jax.nn.log_sigmoid(x)
+        else:
+            message = "got the probability {}, wanted 0 to 1; or use logits=True"
+            losses = checked(m, ops.binary_cross_entropy(x, goal), _is_unit(x), message, x)
+        if self.weights is not None:
+            if len(self.weights) != classes:
+                got = f"{describe(x)}, which has {classes} classes"
+                raise ShapeError(f"got {got}, wanted the {len(self.weights)} weighted classes")
+            w = jnp.array(self.weights, x.dtype)
+            losses *= inputs.last_axis(w, x) if x.ndim > 1 else w[0] + (w[1] - w[0]) * target
+        losses = checked(m, losses, _is_unit(target), "got the target {}, wanted 0 to 1", target)
+        return reduce(losses, reduction)
 
-    def _weighted(self, mass: jax.Array) -> jax.Array:
-        if self.weights is None:
-            return mass
-        return mass * inputs.last_axis(jnp.array(self.weights, mass.dtype), mass)
+
+def _is_unit(x: jax.Array) -> jax.Array:
+    return (x >= 0) & (x <= 1)
+
+
+class KLDiv(Config):
+    """`target * (log(target) - output)`, where the output holds log-probabilities.
+
+    With `log_target` the target holds them too. A class with no target mass adds nothing. The
+    divergence of `[batch, classes]` is `reduction="batchmean"`, which `"auto"` also gives; `"mean"`
+    is over all elements, as in PyTorch.
+    """
+
+    log_target: bool = False
+
+    def forward(
+        self, m: Module, output: Any, /, target: Any = None, *, reduction: Any = "mean"
+    ) -> jax.Array:
+        log_q, target = matched(output, target)
+        if self.log_target:
+            p, log_p = jnp.exp(target), target
+        else:
+            p, log_p = target, jnp.log(jnp.where(target == 0, 1, target))
+        losses = p * jnp.where(p == 0, 0, log_p - log_q)
+        message = "got the target {}, wanted a probability; or use log_target=True"
+        return reduce(checked(m, losses, p >= 0, message, target), kind_of(reduction, "BatchMean"))
