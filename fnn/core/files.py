@@ -1,11 +1,12 @@
 """Reads and writes JSON files, within stated limits and without ever losing the old file."""
 
 import collections
+import contextlib
 import json
 import os
 import pathlib
-import shutil
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from fnn.core.errors import ConfigError
@@ -57,20 +58,36 @@ def _too_deep() -> ConfigError:
     return ConfigError(f"the config is nested deeper than the limit of {MAX_DEPTH} levels")
 
 
-def write(path: FilePath, data: bytes) -> None:
-    """Replaces the file in one step, so that a failure leaves the old one whole."""
+@contextlib.contextmanager
+def replacing(path: FilePath) -> Iterator[pathlib.Path]:
+    """A draft to write, which then replaces the file in one step. A failure leaves the old one."""
     target = pathlib.Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with open(draft, "xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        draft.touch(exist_ok=False)
+        mode = (target if target.exists() else draft).stat().st_mode
+        draft.chmod(0o600)
+        yield draft
+        _flush(draft, os.O_RDWR)
+        draft.chmod(mode)
         os.replace(draft, target)
+        if os.name == "posix":  # the new name is on disk only once its folder is
+            _flush(target.parent, os.O_RDONLY)
     except OSError as error:
         error.filename = os.fspath(path)
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _flush(path: pathlib.Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: FilePath, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)

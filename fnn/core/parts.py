@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnn.core import keys
-from fnn.core.errors import ConfigError
+from fnn.core.errors import ConfigError, describe
 from fnn.core.fields import Count, Size
 from fnn.core.initializers import Initializer, Orthogonal, Zeros
 from fnn.core.value import Value
@@ -101,6 +101,23 @@ def nest(entries: Iterable[tuple[Path, Any]]) -> Tree:
     for (*parents, name), value in entries:
         functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[name] = value
     return tree
+
+
+def placements(leaves: Iterable[Leaf], shardings: Any) -> Iterator[tuple[Leaf, Any]]:
+    """Each leaf with its sharding, from a tree in which one may stand for a whole subtree."""
+    for leaf in leaves:
+        sharding, name = shardings, "/".join(leaf.path)
+        for segment in leaf.path:
+            sharding = sharding.get(segment, {}) if isinstance(sharding, Mapping) else sharding
+        if isinstance(sharding, jax.sharding.Sharding):
+            try:
+                sharding.shard_shape(leaf.shape)
+            except (ValueError, IndexError, AssertionError) as error:
+                problem = f"{getattr(sharding, 'spec', sharding)} does not divide {name}"
+                raise ConfigError(f"{problem}, of shape {list(leaf.shape)}") from error
+        elif sharding is not None:
+            raise ConfigError(f"got {describe(sharding)} for {name}, wanted a jax Sharding")
+        yield leaf, sharding
 
 
 def allocate(leaves: Iterable[Leaf], key: Any, dtype: Any) -> Tree:
