@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import fnn
 from benchmarks import timing
-from benchmarks.workloads import DEEP, Transformer
+from benchmarks.workloads import LISTED, Transformer
 
 
 def by_hand(params, x):
@@ -51,7 +51,7 @@ def cold_init(library, workload):
 
 def inits():
     print("\n| Cold init, 24 layers | fnn, s | Flax, s | Speed-up |\n" + "|---" * 4 + "|")
-    for workload in DEEP, Transformer(1, 1, layers=24):
+    for workload in LISTED["deep"], Transformer(1, 1, layers=24):
         seconds = []
         for library in "fnn", "flax":
             with timing.new_process() as process:

@@ -1,95 +1,103 @@
-"""Training steps beside Flax and Equinox: `python -m benchmarks.train [workload ...]`."""
+"""Eight workloads beside Flax, Equinox and PyTorch: `python -m benchmarks.train [workload ...]`."""
 
 import argparse
-import contextlib
-import functools
-import importlib
+import dataclasses
 import statistics
-import time
 
-import jax
 import numpy as np
-import optax
 
-from benchmarks import timing, with_fnn
-from benchmarks.workloads import WORKLOADS
+from benchmarks import runs, timing, workloads
 
-LIBRARIES = ("fnn", "flax", "equinox")
-ROUNDS = 5
-
-_next_step = None  # each worker process keeps one training run
+PEERS = {"JAX peers": ("Flax", "Equinox"), "PyTorch": ("PyTorch",)}
+INFERENCE_LENGTH = 128  # at most; 32 rows of gpt's full logits would take 2 GB
 
 
-def make_step(loss, optimizer):
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, opt_state, batch, key):
-        key, step_key = jax.random.split(key)
-        value, grads = jax.value_and_grad(loss)(params, batch, step_key, True)
-        updates, opt_state = optimizer.update(grads, opt_state, params)
-        return optax.apply_updates(params, updates), opt_state, key, value
-
-    return step
+def speed_up(results, peers, field="seconds"):
+    """The best of the peers over fnn, or None if none of them ran."""
+    best = min((getattr(results[name], field) for name in peers if name in results), default=None)
+    return best and best / getattr(results["fnn"], field)
 
 
-def start(library, workload, weights):
-    """Builds and compiles in this process. Gives the time to first step, memory and a loss."""
-    global _next_step
-    module, optimizer = importlib.import_module(f"benchmarks.with_{library}"), optax.adamw(1e-4)
-    batch = jax.device_put(module.arrange(workload.data(np.random.default_rng(0))))
-    key = jax.random.key(0)
-    began = time.perf_counter()
-    params, loss = module.build(workload, key)
-    carry = [params, optimizer.init(params), key]
-    step = make_step(loss, optimizer).lower(*carry[:2], batch, key).compile()
-
-    def next_step():
-        *carry[:], value = step(*carry[:2], batch, carry[2])
-        return value
-
-    _next_step = next_step
-    jax.block_until_ready((next_step(), carry))
-    first = time.perf_counter() - began
-    with jax.default_matmul_precision("highest"):
-        shared = module.load(workload, carry[0], weights)
-        check = float(jax.jit(loss, static_argnums=3)(shared, batch, key, False))
-    return first, step.memory_analysis().temp_size_in_bytes, check
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
-def measure():
-    return timing.median_seconds(_next_step)
+def each(results, field, unit):
+    values = [getattr(result, field) for result in results.values()]
+    return " / ".join(f"{float(f'{x * unit:.3g}'):g}" for x in values if x is not None)
 
 
-def compare(workload):
-    """Per library: seconds a step, seconds to the first step, and bytes of temporaries."""
-    weights = jax.device_get(with_fnn.config(workload).init(jax.random.key(1))[0])
-    with contextlib.ExitStack() as stack:
-        workers = {name: stack.enter_context(timing.new_process()) for name in LIBRARIES}
-        starts = {n: w.submit(start, n, workload, weights).result() for n, w in workers.items()}
-        np.testing.assert_allclose([s[2] for s in starts.values()], starts["fnn"][2], rtol=1e-4)
-        rounds = [
-            {n: w.submit(measure).result() for n, w in workers.items()} for _ in range(ROUNDS)
-        ]
-    return {n: (statistics.median(r[n] for r in rounds), *starts[n][:2]) for n in LIBRARIES}
+def ratio(value):
+    return f"{value:.2f}x" if value else ""
+
+
+def table(cases, mode, libraries):
+    """Prints each case's row as it is measured, then the geometric means."""
+    columns = [(peers, "seconds") for peers in PEERS.values()] + [
+        (PEERS["JAX peers"], "first_seconds")
+    ]
+    titles = ["Step, ms", "First step, s", "Peak, MB", "Temporaries, MB"]
+    row("Workload", *(f"On {name}" for name in PEERS), "First step, on JAX peers", *titles)
+    row(*["---"] * 8)
+    measured = {}
+    for name, w in cases.items():
+        results = measured[name] = runs.compare(w, mode, libraries)
+        cells = map(each, [results] * 4, runs.Result._fields, [1e3, 1, 1e-6, 1e-6])
+        row(name, *(ratio(speed_up(results, *column)) for column in columns), *cells)
+    ratios = [[speed_up(results, *column) for results in measured.values()] for column in columns]
+    means = [ratio(all(values) and statistics.geometric_mean(values)) for values in ratios]
+    row("Geometric mean", *means, *[""] * 4)
+    return measured
+
+
+def chart(measured, path):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8, 3), layout="constrained")
+    peers = [name for name in next(iter(measured.values())) if name != "fnn"]
+    places, width = np.arange(len(measured)), 0.8 / len(peers)
+    for index, peer in enumerate(peers):
+        heights = [speed_up(results, [peer]) for results in measured.values()]
+        bars = axes.bar(places - 0.4 + (index + 0.5) * width, heights, width, label=peer)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xticks=places, xticklabels=measured, ylabel="Their step time over fnn's")
+    axes.set_title(timing.machine(), fontsize=9)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def for_inference(w, batch):
+    lengths = {"length": min(w.length, INFERENCE_LENGTH)} if hasattr(w, "length") else {}
+    return dataclasses.replace(w, batch=batch, **lengths)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    print(timing.machine(), "\nEach cell: " + " / ".join(LIBRARIES), end="\n\n")
-    print(
-        "| Workload | Step, ms | Speed-up | To first step, s | Temporaries, MB |\n"
-        + "|---" * 5
-        + "|"
+    parser.add_argument(
+        "names", nargs="*", default=workloads.LISTED, help=" ".join(workloads.LISTED)
     )
-    for name in parser.parse_args().workloads:
-        steps, firsts, temporaries = zip(*compare(WORKLOADS[name]).values(), strict=True)
-        cells = [
-            " / ".join(f"{1e3 * s:.3g}" if s < 1 else f"{1e3 * s:.0f}" for s in steps),
-            f"{min(steps[1:]) / steps[0]:.2f}x",
-            " / ".join(f"{s:.1f}" for s in firsts),
-            " / ".join(f"{b / 1e6:.0f}" for b in temporaries),
-        ]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    parser.add_argument("--seed", type=int, help="draw other sizes from this seed")
+    parser.add_argument("--scale", type=int, default=1, help="multiply the batch by this")
+    parser.add_argument("--inference", action="store_true", help="forward only, at batch 1 and 32")
+    parser.add_argument(
+        "--peers", nargs="*", default=runs.INSTALLED[1:], choices=runs.INSTALLED[1:]
+    )
+    parser.add_argument("--chart", help="where to save a chart")
+    args = parser.parse_args()
+    sizes = workloads.LISTED if args.seed is None else workloads.drawn(args.seed)
+    cases = {
+        n: dataclasses.replace(sizes[n], batch=sizes[n].batch * args.scale) for n in args.names
+    }
+    if args.inference:
+        cases = {f"{n}, {b}": for_inference(w, b) for n, w in cases.items() for b in (1, 32)}
+    libraries = ["fnn", *args.peers]
+    print(f"{timing.machine()}. Each cell: {' / '.join(libraries)}\n")
+    measured = table(cases, "inference" if args.inference else "training", libraries)
+    if args.seed is not None:
+        print("", *(f"{name}: {w}" for name, w in cases.items()), sep="\n")
+    if args.chart:
+        chart(measured, args.chart)
 
 
 if __name__ == "__main__":

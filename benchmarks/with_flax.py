@@ -1,91 +1,132 @@
 """The workloads in Flax Linen, with channels last."""
 
+import dataclasses
+
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import traverse_util
 
-from benchmarks.workloads import CLASSES, Cnn, Transformer
+from benchmarks import workloads
+from benchmarks.workloads import CLASSES
 
 
-class ConvNet(nn.Module):
-    w: Cnn
+class Mlp(nn.Module):
+    w: workloads.Mlp
 
     @nn.compact
     def __call__(self, x, pad, train):
-        for index, channels in enumerate(self.w.channels, 1):
-            x = nn.relu(nn.Conv(channels, (3, 3), name=f"conv_{index}")(x))
-            x = nn.max_pool(x, (2, 2), (2, 2))
+        for width in self.w.widths[1:]:
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(CLASSES)(x)
+
+
+class Cnn(nn.Module):
+    w: workloads.Cnn
+
+    @nn.compact
+    def __call__(self, x, pad, train):
+        for channels in self.w.channels:
+            x = nn.max_pool(nn.relu(nn.Conv(channels, (self.w.kernel,) * 2)(x)), (2, 2), (2, 2))
         x = nn.Dropout(self.w.dropout, deterministic=not train)(x).reshape(len(x), -1)
-        return nn.Dense(CLASSES, name="head")(nn.relu(nn.Dense(self.w.hidden, name="hidden")(x)))
+        x = nn.relu(nn.Dense(self.w.hidden, name="hidden")(x))
+        return nn.Dense(CLASSES)(x)
+
+
+class ResNet(nn.Module):
+    w: workloads.ResNet
+
+    @nn.compact
+    def __call__(self, x, pad, train):
+        def units(chain, x):
+            for u in chain:
+                sizes = u.channels_out, (u.kernel,) * 2, u.stride, u.kernel // 2
+                x = nn.Conv(*sizes, feature_group_count=u.groups, use_bias=False)(x)
+                x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+                x = nn.relu(x) if u.relu else x
+            return x
+
+        x = units([self.w.stem], x)
+        for block in self.w.blocks:
+            x = units(block.body, x) + units(block.shortcut, x)
+            x = nn.relu(x) if block.relu else x
+        return nn.Dense(CLASSES)(x.mean((1, 2)))
+
+
+class Recurrent(nn.Module):
+    w: workloads.Recurrent
+
+    @nn.compact
+    def __call__(self, x, pad, train):
+        for _ in range(2):
+            x = nn.RNN(nn.OptimizedLSTMCell(self.w.width))(x)
+        return nn.Dense(CLASSES)(x[:, -1])
 
 
 class Block(nn.Module):
-    w: Transformer
+    w: workloads.Transformer
 
     @nn.compact
     def __call__(self, x, mask, train):
-        w = self.w
-        drop = nn.Dropout(w.dropout, deterministic=not train)
+        w, drop = self.w, nn.Dropout(self.w.dropout, deterministic=not train)
         attend = nn.MultiHeadDotProductAttention(
-            w.heads, dropout_rate=w.dropout, broadcast_dropout=False, name="mha"
+            w.heads, dropout_rate=w.dropout, broadcast_dropout=False
         )
-        h = nn.LayerNorm(1e-5, name="norm_1")(x)
-        x += drop(attend(h, mask=mask, deterministic=not train))
-        h = nn.Dense(w.d_ff, name="linear_inner")(nn.LayerNorm(1e-5, name="norm_2")(x))
-        return x + drop(nn.Dense(w.width, name="linear_outer")(drop(nn.gelu(h, False))))
+        x += drop(attend(nn.LayerNorm(1e-5)(x), mask=mask, deterministic=not train))
+        h = nn.Dense(w.d_ff)(nn.LayerNorm(1e-5)(x))
+        return x + drop(nn.Dense(w.width)(drop(nn.gelu(h, False))))
 
 
-class Stack(nn.Module):
-    w: Transformer
+class Transformer(nn.Module):
+    w: workloads.Transformer
 
     @nn.compact
     def __call__(self, x, pad, train):
         w = self.w
         if w.vocabulary:
-            mask = nn.make_causal_mask(x[:1], dtype=bool)
-            x = nn.Embed(w.vocabulary, w.width, name="embed")(x)
+            x, mask = nn.Embed(w.vocabulary, w.width)(x), nn.make_causal_mask(x[:1], dtype=bool)
         else:
             mask = ~pad[:, None, None, :]
-        for index in range(w.layers):
-            x = Block(w, name=str(index))(x, mask, train)
-        x = nn.LayerNorm(1e-5, name="norm")(x)
-        return nn.Dense(w.vocabulary or CLASSES, name="head")(x if w.vocabulary else x[:, 0])
+        for _ in range(w.layers):
+            x = Block(w)(x, mask, train)
+        x = nn.LayerNorm(1e-5)(x)
+        return nn.Dense(w.vocabulary or CLASSES)(x if w.vocabulary else x[:, 0])
 
 
 def build(w, key):
-    if isinstance(w, Cnn):
-        model, x = ConvNet(w), jnp.zeros((1, w.side, w.side, 1))
-    else:
-        model, x = Stack(w), jnp.zeros((1, 1), int) if w.vocabulary else jnp.zeros((1, 1, w.width))
-    params = model.init(key, x, jnp.zeros((1, 1), bool), False)["params"]
+    model = globals()[type(w).__name__](w)
+    small = dataclasses.replace(w, batch=1, **{"length": 1} if hasattr(w, "length") else {})
+    example = arrange(small.data(np.random.default_rng(0)))
+    state = model.init(key, jnp.asarray(example["x"]), example.get("pad"), False)
 
-    def loss(params, batch, key, train):
-        logits = model.apply({"params": params}, batch["x"], batch.get("pad"), train, rngs=key)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+    def forward(params, state, batch, key, train):
+        inputs = batch["x"], batch.get("pad"), train
+        return model.apply(state | {"params": params}, *inputs, rngs=key, mutable=list(state))
 
-    return params, loss
+    return state.pop("params"), state, forward
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def arrange(batch):
     return batch | {"x": batch["x"].transpose(0, 2, 3, 1)} if batch["x"].ndim == 4 else batch
 
 
-def load(w, params, weights):
-    if isinstance(w, Cnn):
-        for name in "conv_1", "conv_2":
-            weights[name]["weight"] = weights[name]["weight"].transpose(2, 3, 1, 0)
-        rows = weights["hidden"]["weight"].reshape(w.channels[1], -1, w.hidden)
-        weights["hidden"]["weight"] = rows.swapaxes(0, 1)
-    else:
-        for name, layer in weights.pop("body")["layers"].items():
-            layer["mha"]["out"] = layer["mha"].pop("output")
-            weights[name] = layer | layer["pwff"]
-
-    def pick(path, leaf):
-        node = weights
-        for entry in path[:-1]:
-            node = node[entry.key]
-        return node["bias" if path[-1].key == "bias" else "weight"].reshape(leaf.shape)
-
-    return jax.tree.map_with_path(pick, params)
+def load(w, params, arrays):
+    """`params` must be in the order in which `init` made them."""
+    loaded, arrays = {}, iter(arrays)
+    for path, leaf in traverse_util.flatten_dict(params).items():
+        if "LSTM" in path[0]:
+            if not any(known[0] == path[0] for known in loaded):
+                cell = {name: next(arrays) for name in ("ikernel", "hkernel", "hbias")}
+            (source, gate), name = path[-2:]
+            array = np.split(cell[source + name], 4, -1)["ifgo".index(gate)]
+        elif (array := next(arrays)).ndim == 4:
+            array = array.transpose(2, 3, 1, 0)
+        elif path == ("hidden", "kernel"):
+            array = array.reshape(w.channels[1], -1, w.hidden).swapaxes(0, 1)
+        loaded[path] = array.reshape(leaf.shape)
+    return traverse_util.unflatten_dict(loaded)
