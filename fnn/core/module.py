@@ -83,8 +83,12 @@ class Module:
             merge_into(state, {name: value})
 
     def emit(self, name: str, value: Any) -> None:
-        """Offers a side output, such as an auxiliary loss, to `fnn.capture`. Unread, it is free."""
-        self._scope.show(value, name)
+        """Offers a side output, such as an auxiliary loss, to `fnn.capture`. Unread, it is free.
+
+        A `value` that is costly to trace may be a function, which is called only under a capture.
+        """
+        if self._scope.setting.watch:
+            self._scope.show(value() if callable(value) else value, name)
 
     def unbind(self, name: str) -> tuple[Apply, Tree, Tree]:
         """A child as `(apply, params, state)`, for use inside `lax.scan` or an ODE solver.

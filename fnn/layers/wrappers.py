@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
@@ -15,7 +16,7 @@ from fnn.core.config import Wrapper
 from fnn.core.errors import ConfigError, ShapeError, describe, suggest
 from fnn.core.fields import Require, Size
 from fnn.core.parts import Leaf, Param, Path, Variable, flatten, nest
-from fnn.core.scope import Scope
+from fnn.core.scope import STREAM, Scope
 
 __all__ = ["Precision", "Remat", "Repeat", "Tied", "Vmap"]
 
@@ -48,12 +49,16 @@ class Repeat(_Stacked):
 
     It compiles the layer once. Copy `i` gets the initial values and dropout masks of child `i` of a
     `Sequential`. The first input is carried from copy to copy; any others go to each.
+
+    A stream runs the copies one by one, each with its own cache: a scan would copy a stacked one.
     """
 
     def _call(self, scope: Scope, method: str, args: tuple[Any, ...]) -> Any:
         if not args:
             raise ConfigError("got no input, wanted one to carry through the copies")
         run = self._inner(scope).as_function(method)
+        if scope.setting.streaming:
+            return self._one_by_one(scope, jax.jit(run), *args)
 
         def step(may_recast: bool, x: Any, copy: Any) -> tuple[Any, Any]:
             y, effects = run(copy[0], copy[1], (x, *args[1:]), copy[2])
@@ -75,6 +80,20 @@ class Repeat(_Stacked):
             y, effects = jax.lax.scan(functools.partial(step, False), x, stacks)
         scope.absorb(effects)
         return y
+
+    def _one_by_one(self, scope: Scope, run: Any, x: Any, *others: Any) -> Any:
+        stacked = dict(scope.state or {})
+        caches, effects = dict(stacked.pop(STREAM, {})), []
+        stacks = self._stacks(scope.replace(state=stacked))
+        for i in range(self.n):
+            params, state, index = jax.tree.map(operator.itemgetter(i), stacks)
+            state = nest([*flatten(state), *flatten(caches.get(str(i), {}))])
+            x, (state, notes) = run(params, state, (x, *others), index)
+            caches[str(i)] = nest(entry for entry in flatten(state) if STREAM in entry[0])
+            effects.append((nest(e for e in flatten(state) if STREAM not in e[0]), notes))
+        stacked, notes = jax.tree.map(lambda *copies: jnp.stack(copies), *effects)
+        scope.absorb((nest(flatten(stacked | {STREAM: caches})), notes))
+        return x
 
 
 def _outline(tree: Any, aspect: Any) -> Any:

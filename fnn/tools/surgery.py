@@ -8,11 +8,13 @@ import jax
 from fnn.core.config import Config, Edited, Wrapper
 from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.parts import Tree, flatten, nest
+from fnn.core.scope import STREAM
 from fnn.core.storable import is_ours
 from fnn.layers.containers import Parallel, Sequential, Unrolled
 from fnn.layers.wrappers import Repeat, Vmap
 from fnn.tools import paths
 from fnn.tools.paths import Where
+from fnn.tools.trees import merge
 
 __all__ = ["rewrite", "unroll"]
 
@@ -124,11 +126,14 @@ def _unrolled(layer: Any) -> Config:
 def _unstacked(layer: Any, tree: Mapping[str, Any], axis: int) -> Tree:
     """`axis` counts the `Vmap`s around the layer, whose axes come first."""
     if isinstance(layer, Repeat):
+        tree = dict(tree)
+        caches = tree.pop(STREAM, {})  # each copy has its own
         for x in jax.tree.leaves(tree):
             if x.shape[axis : axis + 1] != (layer.n,):
                 raise ShapeError(f"got {describe(x)}, wanted {layer.n} copies on axis {axis}")
         picks = [(slice(None),) * axis + (index,) for index in range(layer.n)]
-        copies = [nest((path, x[pick]) for path, x in flatten(tree)) for pick in picks]
+        sliced = [nest((path, x[pick]) for path, x in flatten(tree)) for pick in picks]
+        copies = [merge(copy, caches.get(str(i), {})) for i, copy in enumerate(sliced)]
         return {str(i): _unstacked(layer.layer, c, axis) for i, c in enumerate(copies) if c}
     if _is_wrapper(layer):
         return _unstacked(layer.layer, tree, axis + isinstance(layer, Vmap))

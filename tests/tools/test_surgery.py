@@ -95,6 +95,14 @@ def test_unroll_gives_the_plain_encoder_and_keeps_other_inputs():
     assert fnn.unroll(model, {})[0].apply({}, 0.0, 2.0) == model.apply({}, 0.0, 2.0) == 6
 
 
+def test_unroll_carries_a_stream_on():
+    model = ENCODER.replace(scan=True, mask=fnn.AttentionMask.Causal)
+    params, apply = model.init(KEY)
+    _, state = apply(params, X[:, :2], state=model.init_cache(X, max_length=3))
+    new, new_params, state = fnn.unroll(model, params, state)
+    assert_close(new.apply(new_params, X[:, 2:], state=state)[0], apply(params, X)[:, 2:])
+
+
 LINEAR, RELU = fnn.Linear(4, 4), fnn.Relu()
 
 
