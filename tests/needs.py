@@ -7,6 +7,6 @@ import pytest
 
 
 def library(name):
-    if name in os.environ.get("FNN_TEST_REQUIRE", "").split(","):
+    if os.environ.get("FNN_TEST_REQUIRE"):
         return importlib.import_module(name)
     return pytest.importorskip(name)
