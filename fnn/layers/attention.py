@@ -185,7 +185,8 @@ class MultiHeadAttention(Config):
 
     One input gives self-attention. Three are `(query, key, value)`, and with two the second is both
     key and value. `n_heads_kv` gives fewer key heads than query heads. `rotary` is a `Rotary` of
-    one head's width. The side inputs are those of `Attention` and `Rotary`.
+    one head's width, which is `d_head`, or else `d_model / n_heads`. `bias` goes to all four
+    Linears. The side inputs are those of `Attention` and `Rotary`.
 
     `min_float` is kept for Burn's files and has no effect: a hidden key's weight is exactly 0.
     """
@@ -200,9 +201,14 @@ class MultiHeadAttention(Config):
     n_heads_kv: Size | None = None
     mask: AttentionMask | None = None
     rotary: Rotary | None = None
+    bias: bool = True
+    d_head: Size | None = None
+
+    def _width(self) -> int:
+        return self.d_head or attending.head_width(self.d_model, self.n_heads)
 
     def __post_init__(self) -> None:
-        width = attending.head_width(self.d_model, self.n_heads)
+        width = self._width()
         if self.rotary and self.rotary.d_model != width:
             raise ConfigError(
                 f"got a Rotary of width {self.rotary.d_model}, wanted one head's: {width}"
@@ -212,9 +218,10 @@ class MultiHeadAttention(Config):
         return ("dropout",)
 
     def parts(self) -> dict[str, Any]:
-        full = Linear(self.d_model, self.d_model, initializer=self.initializer)
-        heads_kv = self.n_heads_kv or self.n_heads
-        shared = full.replace(d_output=self.d_model // self.n_heads * heads_kv)
+        heads_kv, inner = self.n_heads_kv or self.n_heads, self._width() * self.n_heads
+        query = Linear(self.d_model, inner, bias=self.bias, initializer=self.initializer)
+        shared = query.replace(d_output=self._width() * heads_kv)
+        output = query.replace(d_input=inner, d_output=self.d_model)
         core = Attention(
             self.n_heads,
             self.mask,
@@ -222,7 +229,7 @@ class MultiHeadAttention(Config):
             heads_kv=heads_kv,
             quiet_softmax=self.quiet_softmax,
         )
-        linears = {"query": full, "key": shared, "value": shared, "output": full}
+        linears = {"query": query, "key": shared, "value": shared, "output": output}
         return linears | {"rotary": self.rotary, "attention": core}
 
     def forward(self, m: Module, query: Any, key: Any = None, value: Any = None, /) -> jax.Array:

@@ -5,6 +5,7 @@ on from chunk to chunk of a stream. The side input `positions [..., time]` repla
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
 
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.core.config import Config
-from fnn.core.errors import ShapeError, describe
+from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.fields import Positive, Require, Size
 from fnn.core.initializers import Initializer, Normal
 from fnn.core.module import Module
@@ -113,7 +114,8 @@ class Rotary(Config):
 
     Of a `KeyQueryValue` it turns the key and the query. `pairs="Adjacent"` turns elements `2i` and
     `2i + 1` together, as Burn does; `"Halves"` pairs `i` with `i + d_model / 2`, as Llama's weights
-    need.
+    need. For longer contexts, `stretch[i]` divides the frequency of pair `i`, and `gain` multiplies
+    the result, as YaRN does.
     """
 
     max_sequence_length: Length
@@ -121,6 +123,13 @@ class Rotary(Config):
     _: KW_ONLY
     theta: Positive = 10000.0
     pairs: Literal["Adjacent", "Halves"] = "Adjacent"
+    stretch: Sequence[Positive] | None = None
+    gain: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        if self.stretch is not None and len(self.stretch) != self.d_model // 2:
+            got, wanted = len(self.stretch), self.d_model // 2
+            raise ConfigError(f"got {got} numbers as stretch, wanted one for each pair: {wanted}")
 
     def forward(
         self,
@@ -154,4 +163,5 @@ class Rotary(Config):
             raise ShapeError(f"got {describe(x)}, wanted a last axis that {self.d_model} divides")
         ok = _require_below(m, at, "max_sequence_length", self.max_sequence_length)
         at = nan_unless(ok, at.astype(jnp.promote_types(x.dtype, jnp.float32)))
-        return rotate(x, at, self.d_model, self.theta, self.pairs == "Halves")
+        halves = self.pairs == "Halves"
+        return rotate(x, at, self.d_model, self.theta, halves, self.stretch or 1, self.gain)
