@@ -9,6 +9,7 @@ from fnn.checkpoint import *
 from fnn.core import *
 from fnn.layers.activation import *
 from fnn.layers.attention import *
+from fnn.layers.backbones import *
 from fnn.layers.cache import *
 from fnn.layers.containers import *
 from fnn.layers.conv import *
