@@ -42,13 +42,21 @@ class Config(Storable, abstract=True):
         """Children, lists of them, `Param`s and `State`s by name. By default, the config fields."""
         return {name: value for name, value in self._values().items() if _holds_layers(value)}
 
-    def init(self, key: Any = None, *, dtype: DTypeLike = jnp.float32) -> tuple[Tree, Apply]:
-        """Draws the parameters, and returns them with `apply`."""
-        return allocate(self._leaves(Param), key, dtype), self.apply
+    def init(
+        self, key: Any = None, *, dtype: DTypeLike = jnp.float32, shardings: Any = None
+    ) -> tuple[Tree, Apply]:
+        """Draws the parameters, and returns them with `apply`.
 
-    def init_state(self, key: Any = None, *, dtype: DTypeLike = jnp.float32) -> Tree:
+        With `shardings`, one for all or a tree such as `fnn.shardings` gives, each device draws
+        only its own part of the same values.
+        """
+        return allocate(self._leaves(Param), key, dtype, shardings), self.apply
+
+    def init_state(
+        self, key: Any = None, *, dtype: DTypeLike = jnp.float32, shardings: Any = None
+    ) -> Tree:
         """The first state, such as running statistics; `{}` if there is none."""
-        return allocate(self._leaves(State), key, dtype)
+        return allocate(self._leaves(State), key, dtype, shardings)
 
     def init_cache(
         self,

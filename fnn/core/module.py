@@ -56,6 +56,10 @@ class Module:
         with self._scope.blamed():
             return _bind(self._inside, name, self._parts[name])
 
+    def sharded(self, name: str) -> jax.Array:
+        """A parameter as it lies on a mesh's explicit axes. Read as `m.name`, it is gathered."""
+        return _read(self._inside, name, self._parts[name])
+
     @property
     def train(self) -> bool:
         """Whether this is a training call."""
@@ -156,7 +160,11 @@ def _select(parts: Any, name: str) -> Any:
 
 def _bind(scope: Scope, name: str, part: "Config | Variable | dict[str, Any]") -> Any:
     if isinstance(part, Variable):
-        return _read(scope, name, part)
+        value = _read(scope, name, part)
+        sharding = jax.typeof(value).sharding
+        if isinstance(part, Param) and any(sharding.spec):  # so that any layer can be fully sharded
+            return jax.sharding.reshard(value, sharding.update(spec=jax.P()))
+        return value
     scope = scope.child(name)
     if not isinstance(part, dict):
         return Module(scope.replace(config=part))

@@ -120,32 +120,53 @@ def placements(leaves: Iterable[Leaf], shardings: Any) -> Iterator[tuple[Leaf, A
         yield leaf, sharding
 
 
-def allocate(leaves: Iterable[Leaf], key: Any, dtype: Any) -> Tree:
+def allocate(leaves: Iterable[Leaf], key: Any, dtype: Any, shardings: Any = None) -> Tree:
     """Draws each leaf with the key of its path."""
     if not jnp.issubdtype(dtype, jnp.floating) or jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(
         dtype
     ):
         raise ConfigError(f"got dtype={jnp.dtype(dtype)}, wanted a float; float64 needs JAX's x64")
     seed = None if key is None else keys.seed(key)
-    return nest((leaf.path, _allocate(leaf, seed, dtype)) for leaf in leaves)
+    arrays = []
+    for leaf, sharding in list(placements(leaves, shardings)):
+        if seed is None and leaf.variable._is_random():
+            raise ConfigError(f"{'/'.join(leaf.path)} is drawn at random: pass jax.random.key(0)")
+        draw = _draw if sharding is None else _draw_in_shards(sharding)
+        own = jnp.dtype(getattr(leaf.variable, "dtype", None) or dtype)
+        arrays.append((leaf.path, draw(leaf.variable, leaf.shape, own, seed, _digests(leaf))))
+    return nest(arrays)
 
 
-def _allocate(leaf: Leaf, seed: jax.Array | None, dtype: Any) -> jax.Array:
-    variable, dtype = leaf.variable, getattr(leaf.variable, "dtype", None) or dtype
-    if not variable._is_random():
-        return jnp.broadcast_to(variable._draw(None, dtype), leaf.shape)
-    if seed is None:
-        raise ConfigError(f"{'/'.join(leaf.path)} is drawn at random: pass jax.random.key(0)")
-
-    def draw(digest: Any) -> jax.Array:
-        return variable._draw(keys.derive(seed, digest), dtype)
-
-    if not leaf.stacks:
-        return draw(keys.digest(leaf.path))
+def _digests(leaf: Leaf) -> np.ndarray:
+    """The digest of the leaf's path or, if it is stacked, of each copy's."""
     digests = []
     for indices in itertools.product(*(range(size) for _, size in leaf.stacks)):
         route = list(leaf.path)
         for (depth, _), index in reversed(list(zip(leaf.stacks, indices, strict=True))):
             route.insert(depth, str(index))
         digests.append(keys.digest(route))
-    return jax.vmap(draw)(np.stack(digests)).reshape(leaf.shape)
+    return np.stack(digests) if leaf.stacks else digests[0]
+
+
+def _draw(variable: Variable, shape: Any, dtype: Any, seed: Any, digests: Any) -> jax.Array:
+    if not variable._is_random():
+        return jnp.broadcast_to(variable._draw(None, dtype), shape)
+
+    def one(digest: Any) -> jax.Array:
+        return variable._draw(keys.derive(seed, digest), dtype)
+
+    return one(digests) if digests.ndim == 1 else jax.vmap(one)(digests).reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _draw_in_shards(sharding: Any) -> Callable[..., jax.Array]:
+    """`_draw`, compiled so that each device draws only its own part."""
+
+    def init(variable: Variable, shape: Any, dtype: Any, *arrays: Any) -> jax.Array:
+        draw = functools.partial(_draw, variable, shape, dtype)
+        if axes := jax.sharding.get_abstract_mesh().explicit_axes:  # these would replicate a draw
+            out = jax.typeof(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)).sharding
+            draw = jax.sharding.auto_axes(draw, axes=axes, out_sharding=out)
+        return draw(*arrays)
+
+    return jax.jit(init, static_argnums=(0, 1, 2), out_shardings=sharding)

@@ -49,7 +49,8 @@ class Linear(Config):
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         x = inputs.floats(x, self.d_input)
-        return linear(x, m.weight, m.bias if self.bias else None, self.layout == "Col")
+        bias = m.sharded("bias") if self.bias else None
+        return linear(x, m.sharded("weight"), bias, self.layout == "Col")
 
 
 class Bias(Config):

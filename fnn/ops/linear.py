@@ -23,8 +23,28 @@ def linear(
 
 
 def plain(turned: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-    y = jax.lax.dot_general(x, weight, (((x.ndim - 1,), (int(turned),)), ((), ())))
-    return y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
+    out = _result_sharding(x, x.ndim - 1, weight, int(not turned))
+    axes = ((x.ndim - 1,), (int(turned),)), ((), ())
+    y = jax.lax.dot_general(x, weight, axes, out_sharding=out)
+    if bias is None:
+        return y
+    if out is not None:
+        bias = jax.sharding.reshard(bias, out.update(spec=jax.P(out.spec[-1])))
+    return y + jnp.expand_dims(bias, range(y.ndim - 1))
+
+
+def _result_sharding(x: jax.Array, rank: int, weight: jax.Array, axis: int) -> Any:
+    """On explicit axes, the sharding of `rank` axes of `x` followed by one of `weight`.
+
+    A mesh axis that splits both stays with the batch, so that the weight is gathered over it.
+    """
+    rows, columns = jax.typeof(x).sharding, jax.typeof(weight).sharding
+    mesh = columns.mesh if rows.mesh.empty else rows.mesh
+    if not mesh.explicit_axes:
+        return None
+    batch = tuple(rows.spec)[:rank]
+    free = [a for a in jax.tree.leaves(columns.spec[axis]) if a not in jax.tree.leaves(batch)]
+    return jax.NamedSharding(mesh, jax.P(*batch, tuple(free) or None))
 
 
 # Wins in the weight's gradient, where stock code transposes the cotangent however large it is.
@@ -62,14 +82,7 @@ _tuned = Tuned(plain, _forward, _backward, inexact=3)
 @operation
 def lookup(_: None, table: jax.Array, ids: jax.Array) -> jax.Array:
     """The rows of `table [n, d]` at `ids [...]`, and NaN for an id outside it."""
-    sharding = jax.typeof(ids).sharding
-    mesh = jax.typeof(table).sharding.mesh if sharding.mesh.empty else sharding.mesh
-    out = None
-    if mesh.explicit_axes:  # JAX cannot infer the result's sharding
-        columns = jax.typeof(table).sharding.spec[1]
-        used = jax.tree.leaves(tuple(sharding.spec))
-        columns = None if any(axis in used for axis in jax.tree.leaves(columns)) else columns
-        out = jax.NamedSharding(mesh, jax.P(*sharding.spec, columns))
+    out = _result_sharding(ids, ids.ndim, table, 1)
     return table.at[as_index(ids)].get(
         mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=out
     )
