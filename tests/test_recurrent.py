@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +30,9 @@ def test_the_reset_gate_scales_the_hidden_bias():
     assert config.apply(params, np.ones((1, 1), np.float32)).item() == pytest.approx(0.2311, 1e-3)
 
 
-def test_padding_is_skipped_wherever_it_stands_and_whatever_it_holds():
-    config = fnn.BiRnn(2, 3, return_carry=True)
+@pytest.mark.parametrize("width", [3, pytest.param(64, marks=pytest.mark.slow)])
+def test_padding_is_skipped_wherever_it_stands_and_whatever_it_holds(width):
+    config = fnn.BiRnn(2, width, return_carry=True)
     params, x = drawn(config), normal(2, 2)
     pad = np.array([[0, 0, 1], [1, 0, 0], [0, 1, 0], [1, 1, 1]], bool)
     padded = np.full((4, 3, 2), np.nan, np.float32)
@@ -108,6 +110,22 @@ def test_the_cell_is_summed_in_float32_under_bfloat16():
     assert cell.dtype == jnp.bfloat16 and cell.item() == 1024  # bfloat16 would stop at 256
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [3, 40])
+@pytest.mark.parametrize("layer", [fnn.Lstm(2, 1), fnn.Gru(2, 1, reset_after=False)])
+def test_no_step_copies_or_converts_the_whole_sequence(layer, width):
+    """Either would make the time grow with the square of the length."""
+    config = fnn.Precision(layer.with_d_hidden(width), "bfloat16")
+    step = jax.jit(jax.grad(lambda params, x: config.apply(params, x).sum()))
+    with jax.default_device(jax.devices("cpu")[0]):
+        text = step.lower(drawn(config), normal(2, 97, 2)).compile().as_text()
+    names = set(re.findall(r"body=(\S+?)[,\s]", text))
+    bodies = [part for part in text.split("\n\n") if part.split(" ")[0] in names]
+    written = re.findall(r"(\S+) = (\w+)\[(?:2,97|97,2),\S+ (?:fusion|copy)\(", "".join(bodies))
+    assert written
+    assert [(n, dtype) for n, dtype in written if dtype == "bf16" or "update-slice" not in n] == []
+
+
 def test_each_gate_is_drawn_on_its_own():
     weight = fnn.Gru(4, 4, initializer=fnn.initializers.Orthogonal()).init(KEY)[0]["hidden"]
     gates = np.split(np.asarray(weight["weight"]), 3, 1)
@@ -169,6 +187,7 @@ X, H = normal(4, 5, 2), normal(4, 3)
         (fnn.Gru(2, 3), [X], {"reset": np.zeros(4, bool)}, r"as reset, wanted shape \[4, 5\]"),
         (fnn.Gru(2, 3), [X], {"mask_pad": np.zeros((4, 5))}, "wanted a boolean mask"),
         (fnn.Rnn(2, 3, hidden_activation=fnn.Linear(3, 1)), [X], {}, "an activation gave"),
+        (fnn.Rnn(2, 3, hidden_activation=fnn.Dropout(0)), [X], {"dropout_prob": 0.5}, "side input"),
     ],
 )
 def test_bad_input(config, inputs, side, message):

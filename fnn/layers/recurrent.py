@@ -10,16 +10,16 @@ from jax.tree_util import Partial
 
 from fnn.core.apply import Apply
 from fnn.core.config import Config
-from fnn.core.errors import ShapeError, describe
+from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.fields import Positive, Size
 from fnn.core.initializers import Initializer, Orthogonal, XavierNormal
 from fnn.core.module import Module
 from fnn.core.parts import Param, Tree
 from fnn.layers import inputs, segments
-from fnn.layers.activation import Activation
+from fnn.layers.activation import Activation, Sigmoid, Tanh
 from fnn.layers.linear import bias_param
-from fnn.ops.cells import Carry, Cell, GruCell, LstmCell, RnnCell
-from fnn.ops.recurrent import Affine, recur
+from fnn.ops.cells import Affine, Carry, Cell, GruCell, LstmCell, RnnCell
+from fnn.ops.recurrent import recur
 
 __all__ = ["BiGru", "BiLstm", "BiRnn", "Gru", "Lstm", "Rnn"]
 
@@ -80,7 +80,7 @@ class _Recurrent(Config, abstract=True):
         if any(directions.values()):
             inputs.refuse_streaming(m, "it reads the sequence from its end")
         x = inputs.floats(x, "time", self.d_input)
-        x = jnp.moveaxis(x, -2, 0) if self.batch_first else x
+        x = x if self.batch_first else jnp.moveaxis(x, 0, -2)
         x = x.astype(jnp.result_type(x, _part(m, next(iter(directions)), "input")["weight"]))
         valid, starts = _boundaries(m, x, mask_pad, reset, segment_ids)
         carry, keep = _resume(m, self._first_carry(x, carry))
@@ -93,13 +93,13 @@ class _Recurrent(Config, abstract=True):
             passes.append(recur(cell, x, input_map, hidden_map, own, valid, starts, reverse))
         y, carry = jax.tree.map(lambda *halves: jnp.concatenate(halves, -1), *passes)
         keep(carry)
-        y = jnp.moveaxis(y, 0, -2) if self.batch_first else y
+        y = y if self.batch_first else jnp.moveaxis(y, -2, 0)
         carry = tuple(part.astype(y.dtype) for part in carry)
         return (y, carry if len(carry) > 1 else carry[0]) if self.return_carry else y
 
     def _first_carry(self, x: jax.Array, given: Any) -> Carry:
         """The carry as arrays `[*batch, width]` of at least float32."""
-        batch, width = x.shape[1:-1], self.d_hidden * len(self._directions())
+        batch, width = x.shape[:-2], self.d_hidden * len(self._directions())
         zeros = jnp.zeros((*batch, width), jnp.promote_types(x.dtype, jnp.float32))
         if given is None:
             return (zeros,) * self._carry_arrays
@@ -137,6 +137,8 @@ def _affine(arrays: Tree, x: jax.Array) -> Affine:
 def _activation(m: Module, direction: str, name: str) -> Partial:
     """A child as a function that is also a pytree of its parameters."""
     apply, params, _ = m.unbind(f"{direction}/{name}" if direction else name)
+    if jax.tree.leaves(apply):
+        raise ConfigError(f"{name} takes a side input, but it sees one position at a time")
     return Partial(_activate, apply, params)
 
 
@@ -149,8 +151,8 @@ def _activate(apply: Apply, params: Tree, x: jax.Array) -> jax.Array:
 
 
 def _boundaries(m: Module, x: jax.Array, mask_pad: Any, reset: Any, segment_ids: Any) -> Any:
-    """`segments.boundaries` of `x [time, ..., features]`, time first, with each reset a start."""
-    length, *batch, _ = x.shape
+    """`segments.boundaries` of `x [..., time, features]`, with each reset a start."""
+    *batch, length, _ = x.shape
     valid, starts = segments.boundaries(m, batch, length, mask_pad, segment_ids)
     if reset is not None:
         if (reset := inputs.array(reset, "reset")).dtype != bool:
@@ -158,7 +160,7 @@ def _boundaries(m: Module, x: jax.Array, mask_pad: Any, reset: Any, segment_ids:
         reset = jnp.broadcast_to(inputs.fitted(reset, "reset", batch, [length]), (*batch, length))
         reset = reset if valid is None else reset & valid
         starts = reset if starts is None else starts | reset
-    return jax.tree.map(lambda flag: jnp.moveaxis(flag, -1, 0), (valid, starts))
+    return valid, starts
 
 
 def _resume(m: Module, first: Carry) -> tuple[Carry, Any]:
@@ -185,31 +187,31 @@ class _OneWay(_Recurrent, abstract=True):
 
 class _Rnn(_Recurrent, abstract=True):
     _: KW_ONLY
-    hidden_activation: Activation = "Tanh"
+    hidden_activation: Activation = Tanh()
 
 
 class _Gru(_Recurrent, abstract=True):
     _: KW_ONLY
     reset_after: bool = True
-    gate_activation: Activation = "Sigmoid"
-    hidden_activation: Activation = "Tanh"
+    gate_activation: Activation = Sigmoid()
+    hidden_activation: Activation = Tanh()
 
     _gates = 3
 
     def _cell(self, activations: Tree, hidden_map: Affine) -> tuple[Cell, Affine]:
         candidate, edge = None, 2 * self.d_hidden
         if not self.reset_after:
-            candidate = jax.tree.map(lambda x: x[..., edge:], hidden_map)
-            hidden_map = jax.tree.map(lambda x: x[..., :edge], hidden_map)
+            candidate = hidden_map.columns(slice(edge, None))
+            hidden_map = hidden_map.columns(slice(edge))
         return GruCell(**activations, candidate=candidate, clip=self.clip), hidden_map
 
 
 class _Lstm(_Recurrent, abstract=True):
     _: KW_ONLY
     input_forget: bool = False
-    gate_activation: Activation = "Sigmoid"
-    cell_activation: Activation = "Tanh"
-    hidden_activation: Activation = "Tanh"
+    gate_activation: Activation = Sigmoid()
+    cell_activation: Activation = Tanh()
+    hidden_activation: Activation = Tanh()
 
     _carry_arrays = 2
 

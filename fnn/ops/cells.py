@@ -1,21 +1,47 @@
-"""What each recurrent layer does with one position, given its two affine maps.
-
-A cell is a pytree, since an activation may have parameters. It is called with the carry, a tuple
-whose first array is the hidden state, and with the maps of the input and of that state.
-"""
+"""What each recurrent layer does with one position, after the two affine maps."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from fnn.ops.linear import linear
+from fnn.ops import linear
 
-Carry = tuple[jax.Array, ...]
+Carry = tuple[jax.Array, ...]  # the hidden state comes first
+Gates = list[jax.Array]  # each as wide as the hidden state
 Function = Callable[[jax.Array], jax.Array]
-Cell = Callable[[Carry, jax.Array, jax.Array], Carry]
+
+
+class Affine(NamedTuple):
+    """A map that multiplies in its weight's dtype, and gives that of its input."""
+
+    weight: jax.Array
+    bias: jax.Array | None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # The cast is repeated, not saved. On a CPU, each step of a loop that stacks 16-bit floats
+        # converts the whole stack, which takes time in the square of the length.
+        def run(x: jax.Array) -> jax.Array:
+            return linear.plain(False, x.astype(self.weight.dtype), *self).astype(x.dtype)
+
+        return run(x) if x.dtype == self.weight.dtype else jax.checkpoint(run, prevent_cse=False)(x)
+
+    def columns(self, which: slice) -> "Affine":
+        return jax.tree.map(lambda x: x[..., which], self)
+
+
+class Cell(Protocol):
+    """Gives the next carry. It is a pytree, since an activation may have parameters.
+
+    The first `summed_gates` are sums of the two maps. A further one comes as two: the input's
+    part, then the hidden state's if that map has one.
+    """
+
+    summed_gates: ClassVar[int]
+
+    def __call__(self, carry: Carry, gates: Gates) -> Carry: ...
 
 
 def _static() -> Any:
@@ -32,9 +58,10 @@ def _clipped(x: jax.Array, clip: float | None) -> jax.Array:
 class RnnCell:
     hidden_activation: Function
     clip: float | None = _static()
+    summed_gates: ClassVar[int] = 1
 
-    def __call__(self, carry: Carry, of_input: jax.Array, of_hidden: jax.Array) -> Carry:
-        return (_clipped(self.hidden_activation(of_input + of_hidden), self.clip),)
+    def __call__(self, carry: Carry, gates: Gates) -> Carry:
+        return (_clipped(self.hidden_activation(gates[0]), self.clip),)
 
 
 @jax.tree_util.register_dataclass
@@ -42,24 +69,20 @@ class RnnCell:
 class GruCell:
     """Gates are in the order reset, update, candidate.
 
-    Where the reset gate comes before the candidate's map, `of_hidden` holds the two gates alone,
-    and `candidate` is that map's weight and bias.
+    Where the reset gate comes before the candidate's map, that map is `candidate`, and no part of
+    the hidden state's map.
     """
 
     gate_activation: Function
     hidden_activation: Function
-    candidate: tuple[jax.Array, jax.Array | None] | None
+    candidate: Affine | None
     clip: float | None = _static()
+    summed_gates: ClassVar[int] = 2
 
-    def __call__(self, carry: Carry, of_input: jax.Array, of_hidden: jax.Array) -> Carry:
-        [hidden], ours = carry, jnp.split(of_input, 3, -1)
-        theirs = jnp.split(of_hidden, 3 if self.candidate is None else 2, -1)
-        reset, update = (self.gate_activation(ours[i] + theirs[i]) for i in range(2))
-        if self.candidate is None:
-            recalled = reset * theirs[2]
-        else:
-            recalled = linear((reset * hidden).astype(self.candidate[0].dtype), *self.candidate)
-        new = self.hidden_activation(ours[2] + recalled)
+    def __call__(self, carry: Carry, gates: Gates) -> Carry:
+        [hidden], (reset, update) = carry, map(self.gate_activation, gates[:2])
+        recalled = reset * gates[3] if self.candidate is None else self.candidate(reset * hidden)
+        new = self.hidden_activation(gates[2] + recalled)
         return (_clipped((1 - update) * new + update * hidden, self.clip),)
 
 
@@ -73,9 +96,9 @@ class LstmCell:
     hidden_activation: Function
     input_forget: bool = _static()
     clip: float | None = _static()
+    summed_gates: ClassVar[int] = 4
 
-    def __call__(self, carry: Carry, of_input: jax.Array, of_hidden: jax.Array) -> Carry:
-        gates = jnp.split(of_input + of_hidden, 4 - self.input_forget, -1)
+    def __call__(self, carry: Carry, gates: Gates) -> Carry:
         write, read = self.gate_activation(gates[0]), self.gate_activation(gates[-1])
         keep = 1 - write if self.input_forget else self.gate_activation(gates[1])
         cell = _clipped(keep * carry[1] + write * self.cell_activation(gates[-2]), self.clip)

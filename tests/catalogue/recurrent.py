@@ -21,4 +21,13 @@ CASES = [
         **PACKED,
         slow=True,
     ),
+    Case(fnn.Gru(2, 17), floats(4, 7, 2), floats(4, 17), **PACKED, tuned=True, slow=True),
+    Case(fnn.BiLstm(2, 17, return_carry=True), floats(4, 7, 2), **PACKED, tuned=True, slow=True),
+    Case(fnn.Rnn(2, 17, bias=False, reverse=True), floats(4, 2, 3, 2), tuned=True, slow=True),
+    Case(
+        fnn.Gru(2, 17, reset_after=False, hidden_activation=fnn.PRelu(17), clip=0.5),
+        floats(4, 7, 2),
+        tuned=True,
+        slow=True,
+    ),
 ]

@@ -6,6 +6,7 @@ import fnn
 from tests.parity import assert_matches, normal, torch
 
 LAYERS = [fnn.Rnn, fnn.Gru, fnn.Lstm, fnn.BiRnn, fnn.BiGru, fnn.BiLstm]
+SIZES = [1, 2, 5, 9], [7, 10, 13, 20], [3, 25, 33, 50]
 
 
 def in_pytorch(config, lengths=None):
@@ -50,21 +51,28 @@ def compare(config, batch, length, rng, padded, carried):
     assert_matches(config, in_pytorch(config, lengths), *inputs, **side)
 
 
-@pytest.mark.parametrize("layer", [fnn.Rnn, fnn.Gru, fnn.BiLstm])
-def test_padded_rows_with_a_carry(layer):
-    compare(layer(3, 5, return_carry=True), 4, 6, np.random.default_rng(0), True, True)
+@pytest.mark.parametrize(("layer", "width"), [(fnn.Rnn, 5), (fnn.Gru, 17), (fnn.BiLstm, 17)])
+def test_padded_rows_with_a_carry(layer, width):
+    compare(layer(3, width, return_carry=True), 4, 6, np.random.default_rng(0), True, True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_configs(seed):
     rng, layer = np.random.default_rng(seed), LAYERS[seed % 6]
-    d_input, d_hidden, batch, length = rng.permutation([1, 2, 5, 9]).tolist()
+    d_input, d_hidden, batch, length = rng.permutation(SIZES[seed // 6]).tolist()
     bias, batch_first, return_carry, padded, carried = (rng.random(5) < 0.6).tolist()
     config = layer(d_input, d_hidden, bias=bias, batch_first=batch_first, return_carry=return_carry)
     if "Rnn" in layer.__name__ and seed >= 6:
         config = config.with_hidden_activation("Relu")
     compare(config, batch, length, rng, padded, carried)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("batch", "length"), [(1, 3000), (40_000, 2)])
+def test_long_and_tall(batch, length):
+    config = fnn.Lstm(3, 64 if batch == 1 else 4)
+    compare(config, batch, length, np.random.default_rng(0), False, False)
 
 
 def by_steps(config, params, x):
@@ -111,7 +119,8 @@ BURN_ONLY = {
 
 
 @pytest.mark.parametrize("layer", BURN_ONLY)
-def test_the_fields_that_only_burn_has(layer):
+@pytest.mark.parametrize("batch", [2, pytest.param(14, marks=pytest.mark.slow)])
+def test_the_fields_that_only_burn_has(layer, batch):
     config = layer(3, 5, clip=0.3, hidden_activation=fnn.PRelu(5), **BURN_ONLY[layer])
-    x = normal(np.random.default_rng(0), 2, 6, 3)
+    x = normal(np.random.default_rng(0), batch, 6, 3)
     assert_matches(config, lambda params, x: by_steps(config, params, x), x)
