@@ -10,6 +10,9 @@ from fnn.ops.numerics import as_index, widen
 from fnn.ops.tuning import Tuned, is_large, sealed
 
 MIN_ELEMENTS = 2**17  # of input and output together; smaller arrays stay in the cache
+MIN_WEIGHT = 2**18  # from here on, reading the weight is what a few rows cost
+FEW_ROWS = 8
+STRIP = 32  # rows of a weight
 
 
 def linear(
@@ -19,7 +22,8 @@ def linear(
     x, weight = (a.astype(jnp.result_type(x, weight)) for a in (x, weight))
     rows = x.size // x.shape[-1]
     large = is_large(rows, 64) and is_large(rows * sum(weight.shape), MIN_ELEMENTS)
-    return (_tuned if large else plain)(turned, x, weight, bias)
+    few = is_large(rows, 2) and is_large(weight.size, MIN_WEIGHT) and (turned or rows <= FEW_ROWS)
+    return (_tuned if large or few else plain)(turned, x, weight, bias)
 
 
 def plain(turned: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -52,8 +56,20 @@ def _result_sharding(x: jax.Array, rank: int, weight: jax.Array, axis: int) -> A
 
 def _forward(turned: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> Any:
     # As a matrix, like the other tuned ops: the reshapes cancel, and the bias is added in place.
-    y = plain(turned, x.reshape(-1, x.shape[-1]), weight, bias)
-    return y.reshape(*x.shape[:-1], -1), []
+    y = _product(turned, x.reshape(-1, x.shape[-1]), weight)
+    return (y if bias is None else y + bias[None]).reshape(*x.shape[:-1], -1), []
+
+
+def _product(turned: bool, x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Wins for few rows. XLA repacks a matmul's right operand, slowly if it is turned or wide."""
+    rows, depth = x.shape
+    if weight.size >= MIN_WEIGHT and turned and 2 * rows <= depth:
+        return jax.lax.optimization_barrier(weight @ x.T).T
+    if weight.size >= MIN_WEIGHT and not turned and rows <= FEW_ROWS and depth % STRIP == 0:
+        strips = x.reshape(rows, -1, STRIP).swapaxes(0, 1), weight.reshape(-1, STRIP, weight.shape[1])
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        return jnp.matmul(*strips, preferred_element_type=wide).sum(0).astype(x.dtype)
+    return plain(turned, x, weight, None)
 
 
 def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -66,7 +82,7 @@ def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
 @sealed
 def _gradients(turned: bool, x: jax.Array, weight: jax.Array, dy: jax.Array) -> Any:
     d_weight = outer_sum(dy, x) if turned else outer_sum(x, dy)
-    return plain(not turned, dy, weight, None), d_weight, widen(dy).sum(0)
+    return _product(not turned, dy, weight), d_weight, widen(dy).sum(0)
 
 
 def _backward(turned: bool, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:

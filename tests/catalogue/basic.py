@@ -15,6 +15,8 @@ CASES = [
     Case(fnn.Linear(3, 5), floats(4, 2, 3)),
     Case(fnn.Linear(70, 200), floats(4, 130, 70), tuned=True),
     Case(fnn.Linear(200, 70, bias=False, layout="Col"), floats(520, 200), tuned=True, slow=True),
+    Case(fnn.Linear(512, 520), floats(4, 512), tuned=True, slow=True),
+    Case(fnn.Linear(512, 520, layout="Col"), floats(4, 3, 512), tuned=True, slow=True),
     Case(fnn.Lora(fnn.Linear(3, 5), 2), floats(4, 3)),
     Case(fnn.Bias(3), floats(4, 3)),
     Case(fnn.ScaleShift(), floats(4, 3)),
