@@ -8,7 +8,7 @@ import pytest
 import fnn
 from fnn.ir import table
 from tests.catalogue import cases, each_case
-from tests.ir.proof import HEAVY, opaque, prove
+from tests.ir.proof import HEAVY, prove
 
 pytestmark = pytest.mark.slow
 
@@ -35,8 +35,10 @@ def training_step(case):
 
 
 def assert_nothing_heavy_is_opaque(graph):
-    forward = [s.operation for s in graph.steps if not s.backward]
-    assert not [op.name for op in forward if op.variant == "Opaque" and op.name.startswith(HEAVY)]
+    for step in graph.steps:
+        if step.operation.variant == "Opaque" and not step.backward:
+            assert not step.operation.name.startswith(HEAVY), step
+            assert step.operation.name != "gather" or step.layer != "Embedding", step
 
 
 @each_case(lambda case: not case.slow and not case.tuned)
@@ -48,10 +50,7 @@ def test_every_label_is_right(case):
 @each_case(lambda case: case.slow or case.tuned)
 def test_variants_and_large_sizes_are_named(case):
     step, args = training_step(case)
-    graph = fnn.ir.trace(step, *args)
-    assert_nothing_heavy_is_opaque(graph)
-    if isinstance(case.config, fnn.Embedding):
-        assert "gather" not in opaque(graph)
+    assert_nothing_heavy_is_opaque(fnn.ir.trace(step, *args))
 
 
 def test_the_catalogue_yields_all_nine_variants():

@@ -211,6 +211,26 @@ def test_what_burn_cannot_name_stays_opaque():
     assert OperationDescription.from_json(fft.to_json()) == fft
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.linalg.solve(x, x[0]),
+        lambda x: x * jax.random.normal(jax.random.key(0), x.shape),
+        lambda x: jax.image.resize(x, (6, 3), "linear"),
+        lambda x: lax.top_k(x, 2)[0] + jnp.sort(x, 0)[:, :2].cumsum(0),
+        lambda x: jax.ops.segment_sum(x[:3], IDS[0], 2),
+        lambda x: x[IDS, IDS] + x.at[IDS[0]].set(1.0)[:2, :3],
+        lambda x: jnp.concatenate([x[:0] @ x, x]) + x[IDS[0, :0]].sum(),
+        lambda x: jax.hessian(lambda v: jnp.tanh(x @ v)[IDS].sum())(x[0]),
+        lambda x: jnp.dot(*[x.astype("bfloat16")] * 2, preferred_element_type="float32"),
+        jax.vmap(lambda row: fnn.AdaptiveAvgPool1d(3).apply({}, row[None])),
+    ],
+)
+def test_any_function_replays(fn):
+    prove(with_gradients(fn), draw(4, 4))
+
+
 def test_effects_are_kept_and_dead_code_is_not():
     def fn(x):
         lax.scan(lambda _, row: (None, jax.debug.callback(seen.append, row + 1)), None, x)
