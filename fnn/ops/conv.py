@@ -1,21 +1,21 @@
 """Convolution over any number of spatial axes."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fnn.ops import columns
 from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import Tuned, is_large, largest_divisor, sealed
+from fnn.ops.tuning import Tuned, is_large, sealed
 from fnn.ops.windows import Window, spread, taps
 
-MIN_COLUMNS = 2**15  # elements that the windows cover, counted with their overlap
-BLOCK_COLUMNS = 2**20
-MAX_EXAMPLE_COLUMNS = 2**24  # a block holds at least one example
+# Columns are the elements that the windows cover, counted with their overlap.
+MIN_DEPTHWISE_COLUMNS = 2**10
+MIN_DENSE_COLUMNS = 2**17
+MIN_DENSE_POSITIONS = 2**9  # with fewer, rearranging the weight's gradient costs too much
 DEPTHWISE_BLOCK = 8  # examples
 
 
@@ -26,12 +26,17 @@ def conv(window: Window, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 
 
 def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
-    channels, columns = window.channels(x.shape), _example_columns(window, x)
-    if window.is_small and is_large(x.shape[0] * columns, MIN_COLUMNS):
-        if weight.shape[:2] == (channels, 1):
+    channels, count = window.channels(x.shape), x.shape[0] * columns.per_example(window, x.shape)
+    if weight.shape[:2] == (channels, 1):
+        if window.is_small and is_large(count, MIN_DEPTHWISE_COLUMNS):
             return _depthwise(window, x, weight)
-        if weight.shape[1] == channels and columns <= MAX_EXAMPLE_COLUMNS:
-            return _dense(window, x, weight)
+    elif (
+        weight.shape[1] == channels
+        and window.rank > 1  # XLA's own is as quick along one axis
+        and is_large(count, max(MIN_DENSE_COLUMNS, MIN_DENSE_POSITIONS * channels * window.size))
+        and columns.suit(window, x.shape)
+    ):
+        return _dense(window, x, weight)
     return plain(window, x, weight)
 
 
@@ -53,42 +58,17 @@ def plain(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     )
 
 
-def _example_columns(window: Window, x: jax.Array) -> int:
-    return window.channels(x.shape) * window.size * math.prod(window.output_space(x.shape))
-
-
-def _sum_over_blocks(
-    function: Callable[..., jax.Array], most: int, *arrays: jax.Array
-) -> jax.Array:
-    """The sum of `function` over blocks of at most `most` examples."""
-    size = largest_divisor(len(arrays[0]), most)
-    blocks = [x.reshape(-1, size, *x.shape[1:]) for x in arrays]
-    zeros = jnp.zeros_like(jax.eval_shape(function, *(x[0] for x in blocks)))
-    return jax.lax.scan(lambda total, block: (total + function(*block), None), zeros, blocks)[0]
-
-
-# Dense. Wins in the weight's gradient: one matmul for each cache-sized block of unfolded examples.
-
-
-@sealed
-def _columns(window: Window, x: jax.Array) -> jax.Array:
-    """`[channels, examples, *space]` as `[taps * channels, positions]`."""
-    return jnp.stack(taps(window, x)).reshape(window.size * len(x), -1)
+# Dense. Wins by the matmuls of `columns` in the backward pass.
 
 
 def _dense_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> Any:
-    x, weight = arrays
-    first, last = (window.replace(channels_last=flag) for flag in (False, True))
-    dy = jnp.moveaxis(dy, window.channel_axis, -1)
-
-    def block(x: jax.Array, dy: jax.Array) -> jax.Array:
-        columns = _columns(first, widen(jnp.moveaxis(x, window.channel_axis, 0)))
-        return columns @ widen(dy).reshape(-1, len(weight))
-
-    total = _sum_over_blocks(block, BLOCK_COLUMNS // _example_columns(window, x), x, dy)
-    d_weight = total.T.reshape(len(weight), window.size, -1).mT.reshape(weight.shape)
-    pull = jax.vjp(lambda x: plain(last, x, weight), jnp.moveaxis(x, window.channel_axis, -1))[1]
-    return [jnp.moveaxis(pull(dy)[0], -1, window.channel_axis), d_weight.astype(weight.dtype)]
+    (x, weight), axis, last = arrays, window.channel_axis, window.replace(channels_last=True)
+    if max(window.stride) > 1:
+        dx = columns.input_gradient(window, x.shape, weight, dy)
+    else:
+        pull = jax.vjp(lambda x: plain(last, x, weight), jnp.moveaxis(x, axis, -1))[1]
+        dx = jnp.moveaxis(pull(jnp.moveaxis(dy, axis, -1))[0], -1, axis)
+    return [dx, columns.weight_gradient(window, x, dy)]
 
 
 _dense = Tuned(plain, lambda *args: (plain(*args), []), _dense_backward, inexact=2)
@@ -131,7 +111,7 @@ def _depthwise_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax
     def block(x: jax.Array, dy: jax.Array) -> jax.Array:
         return jnp.stack([p.sum(space) for p in _tap_products(*_padded(window, x), dy)], -1)
 
-    d_weight = _sum_over_blocks(block, DEPTHWISE_BLOCK, x, dy).reshape(weight.shape)
+    d_weight = columns.sum_over_blocks(block, DEPTHWISE_BLOCK, x, dy).reshape(weight.shape)
     dx = spread(window, x.shape, lambda index, shift: shift(dy) * weights[index])
     return [dx.astype(x.dtype), d_weight.astype(weight.dtype)]
 

@@ -24,7 +24,7 @@ def sequence_conv(
     [(before, after)], length = window.padding, x.shape[1]
     document = None if starts is None else jnp.cumsum(starts, 1)[..., None]
     if valid is not None:  # moves the padding to the end, as zeros
-        order = jnp.argsort(~valid, axis=1, stable=True)
+        order = jnp.sort(jnp.where(valid, 0, length) + jnp.arange(length)[None], 1) % length
         x = _rows(jnp.where(valid[..., None], x, 0), order)
         if document is not None:
             document = jnp.where(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 Ints = tuple[int, ...]
 
-MAX_TAPS = 49  # each tap is a slice of its own, so larger windows take too long to compile
+MAX_TAPS = 64  # each tap is a slice of its own, so larger windows take too long to compile
 
 
 class Layout(abc.ABC):

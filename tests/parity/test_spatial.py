@@ -100,6 +100,20 @@ def test_conv(seed, rank, large, grouping):
     d.check(layer, reference, d.image(channels))
 
 
+@seeds(6)
+@ranks(2, 3)
+@pytest.mark.slow
+def test_large_conv_at_stride_one(seed, rank):
+    """Here the weight's gradient shifts the output's gradient along the last axis."""
+    d = Drawn(seed, rank, large=True)
+    d.kernel, before, after = (*d.kernel[:-1], 3), d.ints(0, 4), d.ints(0, 4)
+    layer = d.layer("Conv{}d", 12, 5, d.kernel, padding=before + after, dilation=d.dilation)
+    conv = getattr(F, f"conv{rank}d")
+    d.check(
+        layer, lambda p, x: conv(padded(x, before, after), **p, dilation=d.dilation), d.image(12)
+    )
+
+
 @seeds(4)
 @ranks(1, 2)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -160,8 +174,10 @@ def test_deform_conv(seed, large):
     fields = {"stride": d.stride, "padding": d.ints(0, 2), "dilation": d.dilation}
     weight_groups, offset_groups = [(2, 3), (1, 1), (3, 1), (1, 2)][seed]
     groups = {"weight_groups": weight_groups, "offset_groups": offset_groups}
-    layer, x = d.layer("DeformConv2d", 6, 12, d.kernel, **groups, **fields), d.image(6)
-    space = F.conv2d(torch.tensor(x), torch.zeros(1, 6, *d.kernel), **fields).shape[2:]
+    channels = 24 if large else 6
+    layer = d.layer("DeformConv2d", channels, 12, d.kernel, **groups, **fields)
+    x = d.image(channels)
+    space = F.conv2d(torch.tensor(x), torch.zeros(1, channels, *d.kernel), **fields).shape[2:]
     taps = offset_groups * math.prod(d.kernel)
     arrays = [x, 2 * d.image(2 * taps, space), d.image(taps, space)][: 2 if seed == 1 else 3]
 
@@ -244,7 +260,7 @@ def test_lanczos_enlarges(seed, rank):
 def test_unfold_and_fold(seed, large):
     d = Drawn(seed, 2, large)
     if seed == 4:  # too many taps for the tuned path
-        d.kernel = (8, 7)
+        d.kernel = (9, 8)
     fields = {"stride": d.stride, "dilation": d.dilation, "padding": d.ints(0, 3)}
     x = d.image(3)
     d.check(
