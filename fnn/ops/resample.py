@@ -48,8 +48,10 @@ def adaptive_avg_pool(options: Resizing, x: jax.Array) -> jax.Array:
     sizes = list(zip(options.space(x.shape), options.output_size, strict=True))
     if any(length % size for length, size in sizes):
         return _tuned(options, x)
-    split = [n for length, size in sizes for n in (size, length // size)]
-    bins = widen(x).reshape(options.around(split, x.shape[0], options.channels(x.shape)))
+    bins = widen(x)
+    # One axis at a time: JAX cannot infer the sharding of a reshape that splits several.
+    for axis, (length, size) in reversed(list(zip(options.axes, sizes, strict=True))):
+        bins = bins.reshape(*bins.shape[:axis], size, length // size, *bins.shape[axis + 1 :])
     return bins.mean([options.axes[0] + 2 * i + 1 for i in range(options.rank)]).astype(x.dtype)
 
 

@@ -1,9 +1,12 @@
 """Convolution along time that skips padding and keeps packed documents apart."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from fnn.ops.conv import conv
+from fnn.ops.numerics import widen
 from fnn.ops.windows import Window, taps
 
 
@@ -43,9 +46,7 @@ def sequence_conv(
         seen = [
             jnp.where(d == document, tap, 0) for d, tap in zip(theirs, taps(window, x), strict=True)
         ]
-        # Laid end to end, the windows no longer overlap, so each can hide inputs of its own.
-        apart = Window(window.kernel, window.kernel, (1,), ((0, 0),), channels_last=True)
-        y = conv(apart, jax.lax.collapse(jnp.stack(seen, 2), 1, 3), weight, bias)
+        y = _weigh(window, seen, weight, bias)
         if past is not None:
             x = jnp.where(around == around[:, -1:], x, 0)
     if valid is None:
@@ -54,6 +55,18 @@ def sequence_conv(
     y = jnp.where(valid[..., None], _rows(y, jnp.maximum(counts - 1, 0)), 0)
     latest = valid.sum(1, keepdims=True) + jnp.arange(before)[None]
     return y, None if past is None else _rows(x, latest)
+
+
+def _weigh(
+    window: Window, seen: list[jax.Array], weight: jax.Array, bias: jax.Array | None
+) -> jax.Array:
+    """The convolution, from what each of its taps sees."""
+    if weight.shape[:2] == (seen[0].shape[-1], 1):  # depthwise, which needs no copy of the taps
+        terms = (tap * widen(weight)[None, None, :, 0, i] for i, tap in enumerate(seen))
+        return window.add_bias(functools.reduce(jnp.add, terms).astype(weight.dtype), bias)
+    # Laid end to end, the windows no longer overlap, so each can hide inputs of its own.
+    apart = Window(window.kernel, window.kernel, (1,), ((0, 0),), channels_last=True)
+    return conv(apart, jax.lax.collapse(jnp.stack(seen, 2), 1, 3), weight, bias)
 
 
 def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
