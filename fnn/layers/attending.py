@@ -65,7 +65,7 @@ class Attending(NamedTuple):
 
     def output(self, m: Module) -> jax.Array:
         """`[..., Tq, H * E]`. It also emits the weights."""
-        m.emit("weights", self.weights())
+        m.emit("weights", self.weights)
         pattern, query, keys, bias = self
         operands = pattern, query, keys.key, keys.value, bias, keys.context
         y = (

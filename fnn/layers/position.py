@@ -21,8 +21,9 @@ from fnn.core.parts import Param
 from fnn.layers import inputs, segments, sequences
 from fnn.layers.sequences import Cached, KeyQueryValue
 from fnn.ops.linear import lookup
-from fnn.ops.numerics import as_index, nan_unless, widen
-from fnn.ops.rotary import rotate, sinusoids
+from fnn.ops.numerics import as_index, widen
+from fnn.ops.rotary import Positions, frequencies, rotate, waves
+from fnn.ops.tuning import is_large
 
 __all__ = ["PositionEmbedding", "PositionalEncoding", "Rotary"]
 
@@ -34,19 +35,27 @@ def positions_of(
     m: Module, x: jax.Array, positions: Any, mask_pad: Any, segment_ids: Any
 ) -> jax.Array:
     """The positions of `x [..., time, features]`, given or counted. Batch axes may have size 1."""
+    return _positions(m, x, positions, mask_pad, segment_ids).at
+
+
+def _positions(m: Module, x: jax.Array, given: Any, mask_pad: Any, segment_ids: Any) -> Positions:
     *batch, length, _ = x.shape
     counts = segments.counts(m, batch, length, mask_pad, segment_ids)
-    if positions is None:
-        return jnp.maximum(counts.positions, 0)
-    given = as_index(inputs.integers(positions, "positions"))
-    given = inputs.fitted(given, "positions", batch, [length])
-    return given if counts.valid is None else jnp.where(counts.valid, given, 0)
+    if given is not None:
+        given = as_index(inputs.integers(given, "positions"))
+        given = inputs.fitted(given, "positions", batch, [length])
+        return Positions(given if counts.valid is None else jnp.where(counts.valid, given, 0))
+    at = jnp.maximum(counts.positions, 0)
+    if counts.streaming or not is_large(length, 1):
+        return Positions(at)
+    return Positions(at, length, in_order=mask_pad is None and segment_ids is None)
 
 
-def _require_below(m: Module, at: jax.Array, field: str, limit: int) -> jax.Array:
-    ok = (at >= 0) & (at < limit)
-    m.require(ok, f"got the position {{}}, wanted positions from 0 to below {field}={limit}", at)
-    return ok
+def _require_below(m: Module, positions: Positions, field: str, limit: int) -> None:
+    at, below, _ = positions
+    if below is None or below > limit:
+        message = f"got the position {{}}, wanted positions from 0 to below {field}={limit}"
+        m.require((at >= 0) & (at < limit), message, at)
 
 
 class PositionalEncoding(Config):
@@ -70,11 +79,11 @@ class PositionalEncoding(Config):
         mask_pad: Any = None,
         segment_ids: Any = None,
     ) -> jax.Array:
-        wide = widen(x := sequences.sequence(x, features=self.d_model))
-        at = positions_of(m, x, positions, mask_pad, segment_ids)
-        ok = _require_below(m, at, "max_sequence_size", self.max_sequence_size)
-        table = sinusoids(nan_unless(ok, at.astype(wide.dtype)), self.d_model, self.max_timescale)
-        return (wide + table).astype(x.dtype)
+        x, limit = sequences.sequence(x, features=self.d_model), self.max_sequence_size
+        at = _positions(m, x, positions, mask_pad, segment_ids)
+        _require_below(m, at, "max_sequence_size", limit)
+        table = waves(at, frequencies(self.d_model, self.max_timescale), limit, x.dtype)
+        return (widen(x) + jax.lax.collapse(table, -2)).astype(x.dtype)
 
 
 class PositionEmbedding(Config):
@@ -104,9 +113,11 @@ class PositionEmbedding(Config):
         segment_ids: Any = None,
     ) -> jax.Array:
         x = sequences.sequence(x, features=self.d_model)
-        at = positions_of(m, x, positions, mask_pad, segment_ids)
+        at = _positions(m, x, positions, mask_pad, segment_ids)
         _require_below(m, at, "max_sequence_length", self.max_sequence_length)
-        return x + lookup(None, m.weight, at)
+        if at.in_order and x.shape[-2] <= self.max_sequence_length:  # spares the gradient a scatter
+            return x + inputs.last_axis(m.weight[: x.shape[-2]], x)
+        return x + lookup(None, m.weight, at.at)
 
 
 class Rotary(Config):
@@ -140,28 +151,30 @@ class Rotary(Config):
         mask_pad: Any = None,
         segment_ids: Any = None,
     ) -> Any:
-        def turned(x: Any) -> tuple[Any, jax.Array]:
+        def located(x: Any) -> Positions:
             if not isinstance(x, Cached):
-                at = positions_of(m, x := sequences.sequence(x), positions, mask_pad, segment_ids)
-                return self._turn(m, x, at), at
+                return _positions(m, sequences.sequence(x), positions, mask_pad, segment_ids)
             if positions is not None:
                 raise ShapeError("got positions for cached values: put Rotary before Cache")
-            at = jnp.maximum(sequences.cached_counts(x).positions, 0)
-            return dataclasses.replace(x, values=self._turn(m, x.values, at)), at
+            return Positions(jnp.maximum(sequences.cached_counts(x).positions, 0))
 
         if isinstance(x, KeyQueryValue):
-            (key, at), query = turned(x.key), sequences.sequence(x.query, "query")
-            at = sequences.query_positions(at, query.shape[-2])
-            at = inputs.fitted(at, "the keys' positions", query.shape[:-2], query.shape[-2:-1])
+            at, query = located(x.key), sequences.sequence(x.query, "query")
+            key, (*batch, queries, _) = self._turn(m, x.key, at), query.shape
+            own = sequences.query_positions(at.at, queries)
+            own = inputs.fitted(own, "the keys' positions", batch, [queries])
+            at = at._replace(at=own) if queries == at.at.shape[-1] else Positions(own)
             return KeyQueryValue(key, self._turn(m, query, at), x.value)
         if isinstance(x, tuple | list):
-            return tuple(turned(item)[0] for item in x)
-        return turned(x)[0]
+            return tuple(self._turn(m, item, located(item)) for item in x)
+        return self._turn(m, x, located(x))
 
-    def _turn(self, m: Module, x: jax.Array, at: jax.Array) -> jax.Array:
+    def _turn(self, m: Module, x: Any, at: Positions) -> Any:
+        if isinstance(x, Cached):
+            return dataclasses.replace(x, values=self._turn(m, x.values, at))
         if x.shape[-1] % self.d_model:
             raise ShapeError(f"got {describe(x)}, wanted a last axis that {self.d_model} divides")
-        ok = _require_below(m, at, "max_sequence_length", self.max_sequence_length)
-        at = nan_unless(ok, at.astype(jnp.promote_types(x.dtype, jnp.float32)))
-        halves = self.pairs == "Halves"
-        return rotate(x, at, self.d_model, self.theta, halves, self.stretch or 1, self.gain)
+        _require_below(m, at, "max_sequence_length", self.max_sequence_length)
+        rates = frequencies(self.d_model, self.theta) / (self.stretch or 1)
+        turns = self.gain * waves(at, rates, self.max_sequence_length, x.dtype)
+        return rotate(x, turns, self.pairs == "Halves")
