@@ -87,9 +87,10 @@ def main():
     for layout in LAYOUTS:
         for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
             row = measure(layout, kind)
+            held, temporary = row["held"] / 2**30, row["temporary"] / 2**30
             text = (
                 f"{layout} ({row['mesh']}): {row['parameters']:,} parameters; per device, "
-                f"{row['held'] / 2**30:.2f} GiB held and {row['temporary'] / 2**30:.1f} GiB temporary"
+                f"{held:.2f} GiB held and {temporary:.1f} GiB temporary"
             )
             print(json.dumps(row) if as_json else text, flush=True)
 
