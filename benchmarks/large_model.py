@@ -16,6 +16,7 @@ import fnn
 WIDTH, HIDDEN, HEADS, LAYERS, VOCABULARY = 4096, 11008, 32, 32, 32000
 BATCH, LENGTH = 64, 2048
 
+KINDS = {"explicit": jax.sharding.AxisType.Explicit, "auto": jax.sharding.AxisType.Auto}
 LAYOUTS = {
     "fully sharded": ((64, 1), [fnn.fully_sharded("data")]),
     "fully sharded and tensor-parallel": (
@@ -82,17 +83,18 @@ def measure(layout, kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object per row")
-    as_json = parser.parse_args().json
+    parser.add_argument("--axes", nargs="+", choices=KINDS, default=list(KINDS))
+    options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 64)
     for layout in LAYOUTS:
-        for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
+        for kind in map(KINDS.get, options.axes):
             row = measure(layout, kind)
             held, temporary = row["held"] / 2**30, row["temporary"] / 2**30
             text = (
                 f"{layout} ({row['mesh']}): {row['parameters']:,} parameters; per device, "
                 f"{held:.2f} GiB held and {temporary:.1f} GiB temporary"
             )
-            print(json.dumps(row) if as_json else text, flush=True)
+            print(json.dumps(row) if options.json else text, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 import functools
+import json
 import math
+import pathlib
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -242,3 +246,27 @@ def test_every_layer_traces_fully_sharded(case):
         gradients = jax.eval_shape(step, jax.device_put(params, placed), *rest)[1]
     wanted = [s.spec for s in jax.tree.leaves(placed)]
     assert [x.sharding.spec for x in gradients[: len(wanted)]] == wanted
+
+
+@pytest.mark.slow
+def test_generates_from_shards_on_automatic_axes():
+    body = fnn.TransformerEncoder(8, 8, 2, 1, mask=fnn.AttentionMask.Causal, norm_first=True)
+    model = fnn.Sequential(fnn.Embedding(20, 8), body, fnn.Linear(8, 20))
+    params, ids = drawn(model), np.array([[1], [2]])
+    wanted = fnn.generate(model, params, ids, max_new_tokens=4)
+    rules = fnn.tensor_parallel("model"), fnn.fully_sharded("data")
+    params = jax.device_put(params, fnn.shardings(model, mesh_of(AUTO, data=2, model=2), *rules))
+    np.testing.assert_array_equal(fnn.generate(model, params, ids, max_new_tokens=4), wanted)
+
+
+@pytest.mark.slow
+def test_seven_billion_parameters_compile_for_64_devices():
+    command = sys.executable, "-m", "benchmarks.large_model", "--json", "--axes", "explicit"
+    output = subprocess.check_output(command, cwd=pathlib.Path(__file__).parents[1])
+    rows = [json.loads(line) for line in output.splitlines()]
+    assert len(rows) == 2
+    for row in rows:
+        assert 6.7e9 < row["parameters"] < 7e9
+        even_share = row["parameters"] * 4 * 3 / 64  # float32, with Adam's two moments
+        assert even_share <= row["held"] < 1.15 * even_share
+        assert row["temporary"] < row["parameters"] * 2  # no room for one whole bfloat16 copy
