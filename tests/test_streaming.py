@@ -218,7 +218,7 @@ def test_masks_bias_and_weights_have_a_column_for_each_position_of_the_stream(ma
         slow(Power(8, 16), [301, 1, 301], 603, False),
         slow(Window(100), [531, 1, 531], 1100, False),
         slow(Window(600), [17] * 4 + [1] * 12 + [301] * 3, 2000, False),
-        slow(Window(100), [301, 1, 301], 700, True),
+        slow(Window(600), [17] * 6 + [1, 301, 301], 900, True),
     ],
 )
 def test_long_streams_on_each_side_of_the_lengths_at_which_slots_are_skipped(
@@ -281,6 +281,12 @@ def test_a_decoding_step_compiles_once():
 
     in_chunks(model, drawn(model), x, [1] * 5, apply=step)
     assert len(traces) == 1
+
+
+def test_a_donated_state_is_reused():
+    state = OWN_CACHE.init_cache(ONE_ROW, max_length=3)
+    jax.jit(OWN_CACHE.apply, donate_argnames="state")({}, ONE_ROW, state=state)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state) if leaf.ndim == 4)
 
 
 def passes_over(size, program):

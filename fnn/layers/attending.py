@@ -34,7 +34,7 @@ class Keys(NamedTuple):
     key: jax.Array  # [..., Tk, G, D], or a cache [..., G, Tk, D] if `filled` is given
     value: jax.Array
     context: Context
-    contiguous: bool  # as in `Pattern`
+    pattern: Pattern
     width: int  # of a mask, a bias or the weights: Tk, or a stream's max_length
     columns: jax.Array | None = None  # [..., Tk]: each key's column there, unless it is its own
     filled: jax.Array | int | None = None
@@ -52,13 +52,13 @@ def counted_keys(pattern: Pattern, key: Any, value: Any, counts: Counts, queries
         context = context._replace(first=sequences.query_positions(counts.first, queries, 0))
     if counts.first is not None and not pattern.causal:
         context = context._replace(last=sequences.query_positions(counts.last, queries, 0))
-    return Keys(key, value, context, counts.valid is None, key.shape[-3])
+    pattern = dataclasses.replace(pattern, contiguous=counts.valid is None)
+    return Keys(key, value, context, pattern, key.shape[-3])
 
 
 class Attending(NamedTuple):
     """Attention with all its operands checked."""
 
-    pattern: Pattern
     query: jax.Array  # [..., Tq, H, D]
     keys: Keys
     bias: jax.Array | None
@@ -66,8 +66,8 @@ class Attending(NamedTuple):
     def output(self, m: Module) -> jax.Array:
         """`[..., Tq, H * E]`. It also emits the weights."""
         m.emit("weights", self.weights)
-        pattern, query, keys, bias = self
-        operands = pattern, query, keys.key, keys.value, bias, keys.context
+        query, keys, bias = self
+        operands = keys.pattern, query, keys.key, keys.value, bias, keys.context
         y = (
             attention(*operands)
             if keys.filled is None
@@ -78,9 +78,9 @@ class Attending(NamedTuple):
 
     def weights(self) -> jax.Array:
         """`[..., H, Tq, width]`."""
-        pattern, query, keys, bias = self
+        query, keys, bias = self
         key = keys.key if keys.filled is None else keys.key.swapaxes(-3, -2)
-        shares = weights(pattern, query, key.astype(query.dtype), bias, keys.context)
+        shares = weights(keys.pattern, query, key.astype(query.dtype), bias, keys.context)
         if keys.columns is not None:
             spread = jax.nn.one_hot(keys.columns, keys.width, dtype=shares.dtype)
             shares = jnp.einsum("...hqk,...kc->...hqc", shares, spread, precision="highest")
@@ -91,7 +91,6 @@ class Attending(NamedTuple):
 
 def prepare(
     m: Module,
-    pattern: Pattern,
     query: jax.Array,
     keys: Keys,
     prob: jax.Array | None,
@@ -115,4 +114,4 @@ def prepare(
         )
     seed = None if prob is None else dropout.seed(m.rng())
     keys = keys._replace(context=keys.context._replace(hidden_pairs=mask, seed=seed, prob=prob))
-    return Attending(dataclasses.replace(pattern, contiguous=keys.contiguous), query, keys, bias)
+    return Attending(query, keys, bias)

@@ -122,7 +122,7 @@ class Attention(Config):
         else:
             keys = _of_chunk(m, pattern, query, key, value, mask_pad, ids)
         prob = active_prob(m, self.dropout, prob)
-        return attending.prepare(m, pattern, query, keys, prob, mask_attn, bias)
+        return attending.prepare(m, query, keys, prob, mask_attn, bias)
 
     def _checked(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         if not isinstance(x, tuple | list) or len(x) != 3:
@@ -156,7 +156,7 @@ def _of_chunk(
         raise ShapeError(f"got {queries} queries and {length} keys, wanted as many for segment_ids")
     counts = segments.counts(m, batch, length, mask_pad, segment_ids)
     keys = attending.counted_keys(pattern, key, value, counts, queries)
-    return key_stream.with_earlier_keys(m, pattern, keys)
+    return key_stream.with_earlier_keys(m, keys)
 
 
 def _after_cache(

@@ -109,9 +109,9 @@ class CrossAttention(Config):
         unordered = (jnp.zeros((1,) * len(batch) + (n,), jnp.int32) for n in (x.shape[-2], length))
         context = Context(next(unordered), next(unordered), mask_pad)
         key, value, filled = self._projected(m, memory)
-        keys = Keys(key, value, context, False, length, filled=filled)
-        pattern, prob = Pattern(quiet=self.quiet_softmax), active_prob(m, self.dropout, prob)
-        return attending.prepare(m, pattern, query, keys, prob, mask_attn, None, "memory_mask_attn")
+        keys = Keys(key, value, context, Pattern(quiet=self.quiet_softmax), length, filled=filled)
+        prob = active_prob(m, self.dropout, prob)
+        return attending.prepare(m, query, keys, prob, mask_attn, None, "memory_mask_attn")
 
     def _projected(self, m: Module, memory: jax.Array) -> tuple[Any, Any, int | None]:
         """The `key`, `value` and `filled` of `Keys`."""

@@ -5,6 +5,7 @@ ring instead: a row's key number `n` goes to slot `n % slots`, and padding goes 
 a step writes one slot in place, and a write that has no slot is dropped.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -15,15 +16,14 @@ from fnn.core.module import Module
 from fnn.core.parts import Tree
 from fnn.layers import inputs, sequences
 from fnn.layers.attending import Keys
-from fnn.ops.attention import Pattern
 from fnn.ops.stored_attention import write
 
 EMPTY = -1  # the order of a slot that holds nothing, or padding
 
 
-def with_earlier_keys(m: Module, pattern: Pattern, keys: Keys) -> Keys:
+def with_earlier_keys(m: Module, keys: Keys) -> Keys:
     """In a stream, keeps a chunk's keys and adds those before them. In a full pass, `keys`."""
-    stream = m.stream(functools.partial(_empty, pattern, keys))
+    stream = m.stream(functools.partial(_empty, keys))
     if stream is None:
         return keys
     (past, keep), context = stream, keys.context
@@ -50,20 +50,19 @@ def with_earlier_keys(m: Module, pattern: Pattern, keys: Keys) -> Keys:
     past |= {name: sequences.sharded_like(past[name], x) for name, x in chunk.items()}
     seen = {name: write(past[name], targets, entries) for name, entries in chunk.items()}
     keep(past | seen | {"length": filled})
-    contiguous = False
-    if is_ring and length > 1:  # the chunk has pushed out keys that its first queries see
-        seen = _joined(past, chunk)
-        if contiguous := keys.contiguous:
-            filled = jnp.minimum(past["length"], slots) + length
-        else:
-            filled = jnp.int32(slots + length)
+    joins = is_ring and length > 1  # the chunk has pushed out keys that its first queries see
+    if joins:
+        seen, filled = _joined(past, chunk), jnp.minimum(past["length"], slots) + length
+    contiguous = joins and keys.pattern.contiguous
+    pattern = dataclasses.replace(keys.pattern, contiguous=contiguous, fills_from_end=joins)
     context = context._replace(key_positions=seen["order"], hidden_keys=seen["order"] == EMPTY)
     arrays = seen["key"], seen["value"]
-    return Keys(*arrays, context, contiguous, max_length, seen.get("columns"), filled, fits)
+    return Keys(*arrays, context, pattern, max_length, seen.get("columns"), filled, fits)
 
 
-def _empty(pattern: Pattern, keys: Keys, max_length: int) -> Tree:
-    slots = max_length if pattern.reach is None else min(pattern.reach + 1, max_length)
+def _empty(keys: Keys, max_length: int) -> Tree:
+    reach = keys.pattern.reach
+    slots = max_length if reach is None else min(reach + 1, max_length)
     shape = (*keys.key.shape[:-3], slots)
     cache = {
         "key": sequences.buffer_like(keys.key.swapaxes(-3, -2), slots),

@@ -21,6 +21,7 @@ class Pattern:
     block: int | None = None  # with `window`, makes the Power mask
     quiet: bool = False
     contiguous: bool = True  # positions rise by one per key, and the queries are the last of them
+    fills_from_end: bool = False  # in a cache, the empty slots are the first ones, not the last
 
     @property
     def reach(self) -> int | None:

@@ -22,12 +22,9 @@ STEP_RATIO = 8  # a slice is a copy, which costs a step several times more than 
 def stored_attention(
     pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context, filled: Any
 ) -> jax.Array:
-    """`attention` that skips most empty slots. They must be hidden, and hold finite values.
-
-    Keys that are `pattern.contiguous` fill the last slots, and any others the first.
-    """
+    """`attention` that skips most empty slots. They must be hidden, and hold finite values."""
     arrays, queries, slots = (query, key, value, bias, context), query.shape[-3], key.shape[-2]
-    if pattern.contiguous and context.seed is not None:  # a dropout mask counts from the first slot
+    if pattern.fills_from_end and context.seed is not None:  # dropout counts from the first slot
         return _within(pattern, slots, arrays)
     if is_large(queries, MIN_QUERIES):
         # A prompt goes into an empty cache, so its own length is among the choices.
@@ -43,7 +40,7 @@ def _lengths(slots: int, ratio: int, least: int) -> list[int]:
 
 def _within(pattern: Pattern, length: int, arrays: Any) -> jax.Array:
     query, key, value, bias, context = arrays
-    start = key.shape[-2] - length if pattern.contiguous else 0
+    start = key.shape[-2] - length if pattern.fills_from_end else 0
 
     def cut(x: jax.Array, axis: int) -> jax.Array:
         return jax.lax.slice_in_dim(x, start, start + length, axis=axis)
