@@ -4,12 +4,14 @@ python -m benchmarks.pretrained [embedding | loading]
 """
 
 import argparse
+import functools
 import importlib
 import pathlib
 import re
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import fnn
@@ -33,6 +35,10 @@ def embedding():
         hidden = peer(ids, attention_mask=mask).last_hidden_state
         return torch.nn.functional.normalize((hidden * mask[..., None]).sum(1)).numpy()
 
+    matrices = [x for x in jax.tree.leaves(params["layers"]) if x.ndim == 2]
+    square = jnp.ones((1024, 1024))
+    rate = 1024**3 / timing.median_seconds(functools.partial(jax.jit(jnp.dot), square, square))
+
     def compare(rows, length):
         rng = np.random.default_rng(0)
         ids = rng.integers(1000, 30000, (rows, length))
@@ -40,13 +46,16 @@ def embedding():
         mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
         calls = lambda: model.apply(params, ids, attention_mask=mask), lambda: with_torch(ids, mask)
         np.testing.assert_allclose(calls[0](), calls[1](), atol=1e-4)
-        return timing.in_turns(calls, rounds=3)
+        limit = ids.size * sum(x.size for x in matrices) / rate
+        return 1e3 * np.array([*timing.in_turns(calls, rounds=3), limit])
 
-    print("| MiniLM, texts x tokens | fnn, ms | transformers, ms | Ratio |\n|---|---|---|---|")
+    print("The limit is the time of the linear layers alone, at the rate of one large matmul.\n")
+    print("| MiniLM, texts x tokens | fnn, ms | transformers, ms | Ratio | Limit, ms |")
+    print("|---|---|---|---|---|")
     for rows, length in BATCHES:
-        ours, theirs = compare(rows, length)
+        ours, theirs, limit = compare(rows, length)
         print(
-            f"| {rows} x {length} | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {theirs / ours:.2f} |"
+            f"| {rows} x {length} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {limit:.1f} |"
         )
 
 

@@ -98,7 +98,9 @@ class ImageModel(_Backbone):
     def forward(self, m: Module, pixel_values: Any) -> Any:
         if isinstance(pixel_values, Mapping):
             return m(**pixel_values)
-        return self._through(m, inputs.floats(pixel_values, "channels", "height", "width"))
+        x = inputs.floats(pixel_values, "channels", "height", "width")
+        dtype = m._scope.setting.dtype  # `Precision` does not cast an input that came by keyword
+        return self._through(m, x if dtype is None else x.astype(dtype))
 
 
 class BertEmbedding(Config):

@@ -18,6 +18,8 @@ from fnn.layers.transformer import TransformerEncoderLayer
 from fnn.pretrained.family import Depth, Family, stack, vocabulary_head
 from fnn.pretrained.source import Settings
 
+MAX_HEAD_WIDTH = 2**16  # a config holds a number for each pair of features
+
 
 def build(s: Settings, head: str) -> TextModel:
     s.only(is_causal=True)
@@ -49,6 +51,8 @@ def build(s: Settings, head: str) -> TextModel:
 
 
 def _rotary(s: Settings, width: int) -> Rotary:
+    if width > MAX_HEAD_WIDTH:
+        s.refuse(s.first_of("head_dim", "hidden_size"), f"heads up to {MAX_HEAD_WIDTH} wide")
     rope = s.section(s.first_of("rope_scaling", "rope_parameters"))
     s.only(partial_rotary_factor=1)
     rope.only(partial_rotary_factor=1)

@@ -137,6 +137,17 @@ def _backend(definition: str) -> Any:
         raise CheckpointError(f"the tokenizers library refuses the tokenizer: {error}") from error
 
 
+def _max_length(own: Settings, model: Settings) -> int | None:
+    """The tokenizer's limit. Many fine-tunes state none, and then the position table sets it."""
+    if 0 < (limit := own.get(own.first_of("model_max_length", "max_len"), float, 0)) < ENDLESS:
+        return int(limit)
+    rows = model.get(model.first_of("max_position_embeddings", "n_positions"), Size, None)
+    kind = model.get("model_type", str, "")
+    if rows is None or kind == "llama":  # which has no table, and may be scaled beyond this
+        return None
+    return rows - 1 - model.get("pad_token_id", int, 1) if kind.endswith("roberta") else rows
+
+
 def load_tokenizer(name: FilePath, *, revision: str | None = None) -> Tokenizer:
     """The tokenizer of a checkpoint on the Hugging Face hub or in a folder."""
     source = Source(name, revision)
@@ -147,7 +158,6 @@ def load_tokenizer(name: FilePath, *, revision: str | None = None) -> Tokenizer:
     kind = vocabulary.kind(own, model)
     special = vocabulary.special_tokens(kind, own, older)
     definition = vocabulary.definition(source, files, kind, own, special)
-    limit = own.get("model_max_length", float, ENDLESS)
     templates = own.get("chat_template", str | tuple[dict[str, str], ...], None)
     if "chat_template.jinja" in files:
         templates = read_text(files["chat_template.jinja"])
@@ -156,7 +166,7 @@ def load_tokenizer(name: FilePath, *, revision: str | None = None) -> Tokenizer:
     tokenizer = Tokenizer(
         json.dumps(definition | {"padding": None, "truncation": None}),
         {name: token["content"] for name, token in special.items() if name.endswith("_token")},
-        sentence.get("max_seq_length", Size, int(limit) if 0 < limit < ENDLESS else None),
+        sentence.get("max_seq_length", Size, _max_length(own, model)),
         gives_types=model.get("model_type", str, kind.lower()) == "bert",
         padding_side=own.get("padding_side", Side, "right"),
         truncation_side=own.get("truncation_side", Side, "right"),

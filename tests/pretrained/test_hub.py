@@ -6,6 +6,7 @@ import pytest
 import fnn
 from tests import needs
 from tests.pretrained import reference
+from tests.test_examples import run
 
 pytestmark = pytest.mark.hub
 
@@ -104,6 +105,11 @@ def test_image_classifiers(name, processor):
     logits, _ = model.apply(params, **batch, state=state)
     assert_matches(logits, reference.output(theirs(name), wanted))
     assert "military uniform" in [model.labels[i] for i in np.argsort(logits[0])[-3:]]
+
+
+def test_the_example_ranks_by_meaning_and_not_by_words():
+    best, *others = run("rank_documents.py", "How do plants get energy?").splitlines()
+    assert "Leaves turn sunlight" in best and "steel plant" in "".join(others)
 
 
 def test_a_cached_model_loads_offline_by_branch_or_commit(monkeypatch):

@@ -138,6 +138,7 @@ def test_a_config_that_an_editor_saved_is_read(encoding, folder):
         (GPT2 | {"quantization_config": {"bits": 4}}, "quantization_config"),
         (LLAMA | {"rope_scaling": {"type": "longrope"}}, "rope_scaling: type: got 'longrope'"),
         (LLAMA | {"rope_scaling": {"type": "linear"}}, "rope_scaling: factor: got None"),
+        (LLAMA | {"head_dim": 2**30}, "head_dim"),
         (LLAMA | {"hidden_act": "gelu"}, "hidden_act"),
         (BERT | {"is_decoder": True}, "is_decoder"),
         (BERT | {"position_embedding_type": "relative_key"}, "position_embedding_type"),
@@ -221,6 +222,12 @@ def test_each_pool_skips_padding():
     pools = fnn.Parallel(*map(fnn.SequencePool, wanted))
     got = np.array(pools.apply({}, x, mask_pad=padding))[..., 0]
     np.testing.assert_allclose(got, [[value, 0] for value in wanted.values()], rtol=1e-6)
+
+
+def test_mixed_precision_reaches_pixels_that_come_by_keyword():
+    model = fnn.Precision(fnn.ImageModel(fnn.Tanh(), fnn.Tanh()), "bfloat16")
+    pixels = np.ones((1, 2, 2), np.float32)
+    assert jax.eval_shape(model.apply, {}, pixel_values=pixels).dtype == "bfloat16"
 
 
 @pytest.mark.slow

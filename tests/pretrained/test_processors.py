@@ -64,6 +64,16 @@ def test_a_vocabulary_saved_on_windows_pads_pairs_and_truncates(tmp_path):
             call()
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "limit"),
+    [("bert", {"max_len": 6}, 6), ("bert", {"model_max_length": 1e30}, 9), ("roberta", {}, 7)],
+)
+def test_the_limit_may_be_spelt_the_old_way_or_left_to_the_model(kind, settings, limit, tmp_path):
+    config = {"model_type": kind, "max_position_embeddings": 9}
+    write(bert(tmp_path, **settings), {"config.json": config, **BYTE_PAIRS})
+    assert load_tokenizer(tmp_path)("a " * 20, truncate=True)["input_ids"].shape == (1, limit)
+
+
 def test_a_vocabulary_of_another_tokenizer_is_refused(tmp_path):
     with pytest.raises(fnn.CheckpointError, match=r"has no tokenizer\.json"):
         load_tokenizer(bert(tmp_path, tokenizer_class="BertJapaneseTokenizer"))
