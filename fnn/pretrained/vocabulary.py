@@ -101,8 +101,9 @@ def _from_older_files(
         whole = _byte_pairs(vocab, [x.split() for x in lines if x and not x.startswith("#version")])
     else:
         raise CheckpointError(
-            f"{source.name}: has no tokenizer.json, nor the vocab.txt of BERT's tokenizer, nor the "
-            "vocab.json and merges.txt of GPT-2's. transformers' save_pretrained writes the first"
+            f"{source.name}: has no tokenizer.json for its tokenizer_class {kind!r}. Without one, "
+            "fnn reads only the vocab.txt of 'Bert' and 'DistilBert', and the vocab.json and "
+            "merges.txt of 'GPT2' and 'Roberta'. transformers' save_pretrained writes the file"
         )
     older = Settings.read(files, "added_tokens.json")
     added = {text: _added(text, False) | {"id": older.get(text, int)} for text in older.values}
