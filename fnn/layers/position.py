@@ -46,9 +46,9 @@ def _positions(m: Module, x: jax.Array, given: Any, mask_pad: Any, segment_ids: 
         given = inputs.fitted(given, "positions", batch, [length])
         return Positions(given if counts.valid is None else jnp.where(counts.valid, given, 0))
     at = jnp.maximum(counts.positions, 0)
-    if counts.streaming or not is_large(length, 1):
+    if counts.first is not None or not is_large(length, 1):  # a stream counts past its chunk
         return Positions(at)
-    return Positions(at, length, in_order=mask_pad is None and segment_ids is None)
+    return Positions(at, length, in_order=mask_pad is None)
 
 
 def _require_below(m: Module, positions: Positions, field: str, limit: int) -> None:

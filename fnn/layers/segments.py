@@ -65,7 +65,6 @@ class Counts(NamedTuple):
     valid: jax.Array | None  # None if there is no padding
     order: jax.Array  # counts valid positions from 0; a padded one repeats the one before, or is -1
     first: jax.Array | None  # the `order` at which its document begins; None stands for 0
-    streaming: bool = False
 
     @property
     def positions(self) -> jax.Array:
@@ -107,4 +106,4 @@ def counts(m: Module, batch: Sequence[int], length: int, mask_pad: Any, segment_
         first = jax.lax.cummax(jnp.where(starts, order, 0 if first is None else first), len(batch))
     if keep and length and first is not None:
         keep({"count": order[..., -1:] + 1, "first": first[..., -1:]})
-    return Counts(valid, order, first, past is not None)
+    return Counts(valid, order, first)
