@@ -211,9 +211,9 @@ class SequencePool(Config):
         if segment_ids is not None:
             raise ShapeError("got segment_ids, wanted one document in each row that it pools")
         *batch, length, _ = (x := sequences.sequence(x)).shape
-        valid, order, _ = segments.counts(m, batch, length, mask_pad, None)
-        valid = jnp.ones_like(order, bool) if valid is None else valid
-        valid, rank = valid[..., None], order[..., None] + 1
+        counts = segments.counts(m, batch, length, mask_pad, None)
+        valid = jnp.ones_like(counts.order, bool) if counts.valid is None else counts.valid
+        valid, rank = valid[..., None], counts.order[..., None] + 1
         count = valid.sum(-2, keepdims=True)
         if self.mode == "Max":
             top = jnp.where(valid, x, -jnp.inf).max(-2, initial=-jnp.inf)
