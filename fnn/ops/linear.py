@@ -66,9 +66,10 @@ def _product(turned: bool, x: jax.Array, weight: jax.Array) -> jax.Array:
     if weight.size >= MIN_WEIGHT and turned and 2 * rows <= depth:
         return jax.lax.optimization_barrier(weight @ x.T).T
     if weight.size >= MIN_WEIGHT and not turned and rows <= FEW_ROWS and depth % STRIP == 0:
-        strips = x.reshape(rows, -1, STRIP).swapaxes(0, 1), weight.reshape(-1, STRIP, weight.shape[1])
+        left = x.reshape(rows, -1, STRIP).swapaxes(0, 1)
+        right = weight.reshape(-1, STRIP, weight.shape[1])
         wide = jnp.promote_types(x.dtype, jnp.float32)
-        return jnp.matmul(*strips, preferred_element_type=wide).sum(0).astype(x.dtype)
+        return jnp.matmul(left, right, preferred_element_type=wide).sum(0).astype(x.dtype)
     return plain(turned, x, weight, None)
 
 
