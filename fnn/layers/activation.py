@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -198,11 +198,6 @@ class _Shrinking(_Formula, abstract=True):
     """Zero from `-lambda_` to `lambda_`. The JSON key is Burn's `lambda`."""
 
     lambda_: NonNegative = 0.5
-
-    @classmethod
-    def _decode(cls, data: Any) -> Self:
-        bare = isinstance(data, dict) and "lambda" in data
-        return cls._from_struct(data) if bare else super()._decode(data)
 
     @classmethod
     def _burn_keys(cls) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from fnn.core.fields import Mismatch, spelling
 from fnn.core.module import Module
 from fnn.core.storable import Storable
 from fnn.layers import inputs
+from fnn.ops.loss import total
 from fnn.ops.numerics import nan_unless, widen
 
 _KINDS = "Mean", "Sum", "BatchMean", "Auto", "None"
@@ -68,7 +69,7 @@ def divisor(kind: str, shape: tuple[int, ...], weights: jax.Array | None) -> Any
 def reduce(losses: jax.Array, reduction: Any, weights: jax.Array | None = None) -> jax.Array:
     """The mean divides by the total of `weights`, if there are any."""
     kind = kind_of(reduction)
-    return losses if kind == "None" else losses.sum() / divisor(kind, losses.shape, weights)
+    return losses if kind == "None" else total(losses) / divisor(kind, losses.shape, weights)
 
 
 def pair(output: Any, target: Any) -> tuple[Any, Any]:

@@ -34,7 +34,8 @@ def _power(error: jax.Array, p: float) -> jax.Array:
     """`|error|**p`. Its gradient at 0 is 0, where `abs` would give 1 and a root infinity."""
     if p in (1, 2):
         return error * (jnp.sign(error) if p == 1 else error)
-    return jnp.where(error == 0, 0, jnp.abs(jnp.where(error == 0, 1, error)) ** p)
+    log_size = jnp.log(jnp.abs(jnp.where(error == 0, 1, error)))
+    return jnp.where(error == 0, 0, jnp.exp(p * log_size))  # `**` would take two slower powers
 
 
 def _huber(error: jax.Array, delta: float) -> jax.Array:

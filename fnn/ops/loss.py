@@ -1,32 +1,54 @@
 """Losses, before their reduction."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnn.ops.folding import folded_sum
+from fnn.ops.folding import folded_max, folded_sum
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import Tuned, is_large
+from fnn.ops.tuning import Tuned, choose, is_large
 
 MIN_SCORES = 2**14
+MIN_TERMS = 2**14
+
+
+def total(terms: jax.Array, first_axis: int = 0) -> jax.Array:
+    """The sum over `first_axis` and the later ones. Its tuned path never writes all the terms."""
+    axes = tuple(range(first_axis, terms.ndim))
+    if is_large(terms.size, MIN_TERMS):
+        return choose(_sum, _sum_by_folding, axes, terms)
+    return _sum(axes, terms)
+
+
+def _sum(axes: tuple[int, ...], terms: jax.Array) -> jax.Array:
+    return terms.sum(axes)
+
+
+def _sum_by_folding(axes: tuple[int, ...], terms: jax.Array) -> jax.Array:
+    return folded_sum(terms, axes).squeeze(axes)
 
 
 def cross_entropy(scores: jax.Array, mass: jax.Array, logits: bool = True) -> jax.Array:
     """`-sum(mass * log p)` over the last axis. A class without mass adds nothing."""
     scores, has_mass = widen(scores), mass != 0
     if logits:
-        log_p = jax.nn.log_softmax(jnp.where(has_mass.any(-1, keepdims=True), scores, 0))
+        top = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        # A row without mass may hold anything, and must not spoil the gradient.
+        usable = jnp.isfinite(top) | (mass.sum(-1, keepdims=True) != 0)
+        shifted = jnp.where(usable, scores - top, 0)
+        log_p = shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
     else:
         log_p = jnp.log(jnp.where(has_mass | (scores > 0), scores, 1))
-    return -(mass * jnp.where(has_mass | jnp.isfinite(log_p), log_p, 0)).sum(-1)
+    return -total(mass * jnp.where(has_mass | jnp.isfinite(log_p), log_p, 0), mass.ndim - 1)
 
 
-def smoothed(mass: jax.Array, total: jax.Array, smoothing: float, weights: Any) -> jax.Array:
-    """`mass [..., classes]`, with a share of `total [...]` spread evenly, times class weights."""
+def smoothed(mass: jax.Array, shares: jax.Array, smoothing: float, weights: Any) -> jax.Array:
+    """`mass [..., classes]`, with a part of `shares [...]` spread evenly, times class weights."""
     if smoothing:
-        mass = (1 - smoothing) * mass + smoothing / mass.shape[-1] * total[..., None]
-    return mass if weights is None else mass * jnp.expand_dims(weights, range(total.ndim))
+        mass = (1 - smoothing) * mass + smoothing / mass.shape[-1] * shares[..., None]
+    return mass if weights is None else mass * jnp.expand_dims(weights, range(shares.ndim))
 
 
 def label_mass(smoothing: float, scores: jax.Array, labels: jax.Array, weights: Any) -> jax.Array:
@@ -50,31 +72,39 @@ def plain(smoothing: float, scores: jax.Array, labels: jax.Array, weights: Any) 
     return -(mass * jnp.where(mass == 0, 0, log_p)).sum(-1)
 
 
-# Wins by folded sums, and by holding no second array of the scores' size.
+# Wins by needing one array of the scores' size, where stock code has two or three. The exponentials
+# wait for every other reader of the scores, so XLA writes them over the scores, and the gradient
+# over them in turn.
 
 
 def _forward(smoothing: float, scores: jax.Array, labels: jax.Array, weights: Any) -> Any:
-    rows, flat = scores.reshape(-1, scores.shape[-1]), labels.ravel()
-    top = widen(rows.max(-1, keepdims=True))
-    rest = jnp.log(folded_sum(jnp.exp(rows - top), (1,)))
+    rows, flat = widen(scores).reshape(-1, scores.shape[-1]), labels.ravel()
+    # The loss compares the log-sum-exp with these scores, each of which has a part of the mass.
+    chosen = jnp.take_along_axis(rows, flat[:, None], -1, mode="clip")
+    own, spread = _shares(smoothing, flat, weights)
+    terms = [(own, chosen)] if smoothing < 1 else []
     if smoothing:
-        mass = label_mass(smoothing, rows, flat, weights)
-        losses = folded_sum(mass * (rest - (rows - top)), (1,))
-    else:
-        losses = rest - (jnp.take_along_axis(rows, flat[:, None], -1, mode="clip") - top)
-        losses *= 1 if weights is None else weights[flat, None]
-    return jnp.where(labels < 0, 0, losses.reshape(labels.shape)), [top, rest]
+        even = rows if weights is None else rows * (weights / weights.mean())[None]
+        terms.append((spread, folded_sum(even / rows.shape[1], (1,))))
+    top = functools.reduce(jnp.maximum, [score for _, score in terms], folded_max(rows, (1,)))
+    powers = jnp.exp(rows - top)
+    sums = powers.sum(-1, keepdims=True)
+    losses = sum(share * (jnp.log(sums) - (score - top)) for share, score in terms)
+    return jnp.where(labels < 0, 0, jnp.reshape(losses, labels.shape)), [powers, sums]
+
+
+def _shares(smoothing: float, labels: jax.Array, weights: Any) -> tuple[Any, Any]:
+    """The mass that is on each row's label alone, and the mass that is spread over all classes."""
+    if weights is None:
+        return 1 - smoothing, smoothing
+    return (1 - smoothing) * weights[labels, None], smoothing * weights.mean()
 
 
 def _backward(smoothing: float, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> list[jax.Array]:
-    (scores, labels, weights), (top, rest) = arrays, saved
-    rows, flat = scores.reshape(-1, scores.shape[-1]), labels.ravel()
-    total = 1
-    if weights is not None:
-        total = (1 - smoothing) * weights[flat, None] + smoothing * weights.mean()
-    # Negated, or XLA would share the forward pass's exponentials and keep them in memory.
-    p = jnp.exp(-((top - rows) + rest))
-    d_rows = (p * total - label_mass(smoothing, rows, flat, weights)) * dy.reshape(-1, 1)
+    (scores, labels, weights), (powers, sums) = arrays, saved
+    flat, dy = labels.ravel(), dy.reshape(-1, 1)
+    scale = dy * sum(_shares(smoothing, flat, weights)) / sums
+    d_rows = powers * scale - label_mass(smoothing, powers, flat, weights) * dy
     return [jnp.where(flat[:, None] < 0, 0, d_rows).astype(scores.dtype).reshape(scores.shape)]
 
 

@@ -13,7 +13,7 @@ from fnn.ops.folding import folded_sum
 from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned, choose, is_large, sealed
 
-MIN_ELEMENTS = 2**16
+MIN_ELEMENTS = 2**13
 
 Sum = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 

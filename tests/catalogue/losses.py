@@ -18,7 +18,9 @@ def loss(config, *inputs, reduction="none", **keywords):
 
 CASES = [
     loss(fnn.Mse(), floats(4, 3), floats(4, 3)),
-    loss(fnn.Mse(), floats(4, 3), floats(4, 3), reduction="batchmean", slow=True),
+    loss(
+        fnn.Mse(), floats(132, 130), floats(132, 130), reduction="batchmean", tuned=True, slow=True
+    ),
     loss(fnn.Lp(1.5), floats(4, 3), floats(4, 3)),
     loss(fnn.Huber(0.7), floats(4, 3), floats(4, 3)),
     loss(fnn.SmoothL1(0.7), floats(4, 3), floats(4, 3)),

@@ -9,7 +9,7 @@ from tests.parity import assert_matches, normal, random_params, torch
 
 F = torch.nn.functional
 
-# Even seeds stay below the switch to the tuned path, and odd ones pass it.
+# Even seeds are small, and odd ones pass the switch to the tuned path.
 each_seed = pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))]
 )
