@@ -19,7 +19,7 @@ from fnn.core.parts import Param, State, Tree, placements
 from fnn.core.scope import STREAM
 from fnn.tools.trees import by_path, from_paths, misfits
 
-__all__ = ["load", "load_arrays", "load_config", "load_extra", "save"]
+__all__ = ["load", "load_arrays", "load_config", "load_extra", "save", "save_arrays"]
 
 FORMAT = 1
 MAX_FAULTS = 10_000
@@ -46,6 +46,15 @@ def save(
     extra = {} if extra is None else extra
     if not isinstance(extra, Mapping) or not all(isinstance(name, str) for name in extra):
         raise ConfigError(f"got extra={describe(extra)}, wanted a dict of trees by name")
+    _write(path, config, trees, extra)
+
+
+def save_arrays(path: FilePath, params: Mapping[str, Any]) -> None:
+    """Writes some parameters without a model, such as adapters, for `load_arrays`."""
+    _write(path, None, {"params": by_path(params)}, {})
+
+
+def _write(path: FilePath, config: Any, trees: Tree, extra: Mapping[str, Any]) -> None:
     writer = Writer()
     for kind, tree in trees.items():
         for name, x in tree.items():
@@ -133,6 +142,8 @@ def _opened(path: FilePath) -> Iterator[tuple[Reader, dict[str, Any]]]:
 
 
 def _config(header: Mapping[str, Any]) -> Config:
+    if header["config"] is None:
+        raise CheckpointError("it holds arrays without a model: read it with fnn.load_arrays")
     try:
         return Config.compose(header["config"])
     except ConfigError as error:

@@ -69,12 +69,10 @@ class Config(Storable, abstract=True):
         """A state with which each `apply` goes on where the last one stopped.
 
         Only the inputs' shapes are read. `max_length` bounds the total length of the chunks,
-        `state` holds trained statistics to keep, and `dtype` is that of the parameters.
+        `state` holds any trained statistics, and `dtype` is that of the parameters.
         """
-        state = self.init_state(dtype=dtype) if state is None else state
-        return init_cache(
-            self, inputs, _checked("max_length", max_length, Size), state, dtype, side
-        )
+        max_length = _checked("max_length", max_length, Size)
+        return init_cache(self, inputs, max_length, state or {}, dtype, side)
 
     @functools.cached_property
     def apply(self) -> Apply:

@@ -15,9 +15,10 @@ from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.fields import Count, NonNegative, Probability, Require, Size
 from fnn.core.parts import Tree
 from fnn.core.value import Value
+from fnn.layers.wrappers import Repeat
 from fnn.ops.sampling import sample
 from fnn.tools import prompts, streaming
-from fnn.tools.surgery import layers
+from fnn.tools.surgery import layers, unroll
 
 __all__ = ["generate", "generate_steps"]
 
@@ -115,6 +116,11 @@ class _Run:
         stops = np.array(() if stops is None else stops, np.int32, ndmin=1)
         pad = next(iter(stops), 0) if options.pad_token is None else options.pad_token
         state = state or {}
+        if any(isinstance(layer, Repeat) for layer in layers(model, (Repeat,)).values()):
+            # Or the loop would slice every stacked weight again for each token.
+            stacked = model
+            model, params, state = unroll(model, params, state)
+            model = stacked._programs.setdefault("unrolled", model)
 
         # Kept with the model's other programs, so that redefined user code is never reused.
         kept = model._programs.setdefault("generate", {})

@@ -40,3 +40,11 @@ def test_it_starts_as_the_same_function_and_merges_back(where, stays_tied):
     assert not np.allclose(model.apply(params, IDS), MODEL.apply(base, IDS), atol=1e-3)
     with pytest.raises(fnn.CheckpointError, match="missing from params: embed/weight"):
         fnn.merge_lora(model, adapters)
+
+
+def test_adapters_save_alone(tmp_path):
+    adapters, _ = fnn.split(fnn.Lora(fnn.Linear(3, 4), 2).init(KEY)[0], "lora_*")
+    fnn.save_arrays(tmp_path / "adapters", adapters)
+    assert_close(fnn.load_arrays(tmp_path / "adapters")["params"], adapters, tolerance=0)
+    with pytest.raises(fnn.CheckpointError, match="arrays without a model"):
+        fnn.load(tmp_path / "adapters")
