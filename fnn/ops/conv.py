@@ -1,17 +1,20 @@
 """Convolution over any number of spatial axes."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fnn.ops import columns
+from fnn.ops.linear import linear
 from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned, is_large, sealed
 from fnn.ops.windows import Window, spread, taps
 
+MIN_POINTWISE = 2**16  # elements of the input
 # Columns are the elements that the windows cover, counted with their overlap.
 MIN_DEPTHWISE_COLUMNS = 2**10
 MIN_DENSE_COLUMNS = 2**17
@@ -27,6 +30,11 @@ def conv(window: Window, x: jax.Array, weight: jax.Array, bias: jax.Array | None
 
 def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     channels, count = window.channels(x.shape), x.shape[0] * columns.per_example(window, x.shape)
+    if window.is_pointwise and weight.shape[1] == channels and is_large(x.size, MIN_POINTWISE):
+        if window.channels_last:
+            return linear(x, weight.reshape(weight.shape[:2]), None, turned=True)
+        if math.prod(x.shape[2:]) >= max(weight.shape):  # else the weight's copies cost too much
+            return _pointwise(window, x, weight)
     if weight.shape[:2] == (channels, 1):
         if window.is_small and is_large(count, MIN_DEPTHWISE_COLUMNS):
             return _depthwise(window, x, weight)
@@ -56,6 +64,28 @@ def plain(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
         dimension_numbers=dimension_numbers(window),
         feature_group_count=window.channels(x.shape) // weight.shape[1],
     )
+
+
+# Pointwise. Wins as a matmul for each example, where XLA moves the channels to the end and back.
+
+
+def _mix(matrix: jax.Array, x: jax.Array) -> jax.Array:
+    y = jnp.broadcast_to(matrix, (len(x), *matrix.shape)) @ jax.lax.collapse(x, 2)
+    return y.reshape(*y.shape[:2], *x.shape[2:])
+
+
+def _pointwise_forward(window: Window, x: jax.Array, weight: jax.Array) -> Any:
+    return _mix(weight.reshape(weight.shape[:2]), x), []
+
+
+def _pointwise_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> Any:
+    x, weight = arrays
+    products = widen(jax.lax.collapse(dy, 2)) @ widen(jax.lax.collapse(x, 2)).mT
+    d_weight = products.sum(0).reshape(weight.shape).astype(weight.dtype)
+    return [_mix(weight.reshape(weight.shape[:2]).T, dy), d_weight]
+
+
+_pointwise = Tuned(plain, _pointwise_forward, _pointwise_backward, inexact=2)
 
 
 # Dense. Wins by the matmuls of `columns` in the backward pass.

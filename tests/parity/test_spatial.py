@@ -114,6 +114,14 @@ def test_large_conv_at_stride_one(seed, rank):
     )
 
 
+@seeds(2)
+@ranks(1, 2, 3)
+@pytest.mark.slow
+def test_large_pointwise_conv(seed, rank):
+    d, conv = Drawn(seed, rank, large=True), getattr(F, f"conv{rank}d")
+    d.check(d.layer("Conv{}d", 7, 5, 1), lambda p, x: conv(x, **p), d.image(7))
+
+
 @seeds(4)
 @ranks(1, 2)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
