@@ -15,7 +15,9 @@ SIMPLE = fnn.Tanh()
 
 
 def documents(*shape):
-    return Draw(lambda rng, shape: np.cumsum(rng.random(shape) < 2 / shape[-1], -1), shape)
+    return Draw(
+        lambda rng, shape: np.cumsum(rng.random(shape) < 2 / shape[-1], -1, np.int32), shape
+    )
 
 
 def triple(queries, keys, query=4, key=4, value=4):
