@@ -5,6 +5,7 @@ slices is elementwise, so it fuses with whatever makes the operand, and leaves a
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ FOLDS = 8
 _FUSED_LENGTH = 32  # XLA fuses a reduction of up to this many terms itself
 
 
-def _folded(op: jnp.ufunc, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def _folded(op: Any, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     pieces = [x]
     if any(x.shape[axis] > _FUSED_LENGTH for axis in axes):
         axis = next(axis for axis in axes if x.shape[axis] >= FOLDS)
