@@ -11,7 +11,9 @@ from fnn.ops.linear import linear
 from fnn.ops.loss import label_cross_entropy
 from fnn.ops.numerics import widen
 
-BLOCK_ROWS = 256  # fewer would spend the time on adding to the weight's gradient
+# Small blocks stay in the cache, but each adds to the weight's whole gradient, so a wide input gets
+# up to twice as many rows.
+BLOCK_ROWS = 128
 BLOCK_LOGITS = 2**20  # with few classes, a block takes as many rows as make this
 _BLOCKS_OF_UNKNOWN_ROWS = 16
 
@@ -33,7 +35,7 @@ def linear_cross_entropy(
     """The losses of `x [..., d_input]` and `labels [...]`, or their sum. A label of -1 costs 0."""
 
     def run(x: jax.Array, params: Any, labels: jax.Array, class_weights: Any) -> jax.Array:
-        count = _block_count(labels.size, weight.shape[0 if head.turned else 1])
+        count = _block_count(labels.size, x.shape[-1], weight.shape[0 if head.turned else 1])
         rows = _in_blocks(x.reshape(labels.size, x.shape[-1]), count, 0)
         ids = _in_blocks(labels.ravel(), count, -1)
         params = jax.tree.map(lambda param: _varying_like(rows, param), params)
@@ -62,10 +64,11 @@ def _varying_like(rows: jax.Array, param: jax.Array) -> jax.Array:
     return jax.lax.pcast(param, tuple(axes), to="varying")
 
 
-def _block_count(rows: Any, classes: int) -> int:
+def _block_count(rows: Any, width: int, classes: int) -> int:
     if not isinstance(rows, int):
         return _BLOCKS_OF_UNKNOWN_ROWS
-    return max(1, -(-rows // max(BLOCK_ROWS, BLOCK_LOGITS // classes)))
+    size = max(BLOCK_ROWS, min(width, 2 * BLOCK_ROWS), BLOCK_LOGITS // classes)
+    return max(1, -(-rows // size))
 
 
 def _in_blocks(rows: jax.Array, count: int, fill: int) -> jax.Array:
