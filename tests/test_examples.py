@@ -14,10 +14,10 @@ pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[1]
 
 
-def run(example, *arguments):
+def run(example, *arguments, typed=""):
     environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, ROOT / "examples" / example, *arguments]
-    return subprocess.check_output(command, env=environment, text=True)
+    return subprocess.check_output(command, env=environment, text=True, input=typed)
 
 
 def test_the_language_model_beats_a_bigram_model():
@@ -29,3 +29,24 @@ def test_the_language_model_beats_a_bigram_model():
 def test_the_cnn_reads_digits():
     needs.library("mlxtend")
     assert float(re.search(r"accuracy: ([\d.]+)%", run("digits.py"))[1]) >= 96
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs(path, monkeypatch):
+    needs.library("mlxtend")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    needs.library("nbclient").execute(needs.library("nbformat").read(path, as_version=4))
+
+
+@pytest.mark.hub
+def test_chat_answers():
+    needs.library("tokenizers")
+    assert "Paris" in run("chat.py", typed="What is the capital of France? Be brief.\n")
+
+
+@pytest.mark.hub
+def test_lora_lowers_the_held_out_loss_and_merges():
+    needs.library("tokenizers")
+    before, after, gap = map(float, re.findall(r"\d+\.\d+", run("lora.py", "--steps", "8"))[-3:])
+    assert after < before - 0.1
+    assert gap < 1e-3

@@ -11,6 +11,7 @@ from fnn.core.config import Config
 from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.module import Module
 from fnn.core.value import registered_name
+from fnn.ops.residual import fenced
 
 __all__ = ["Lambda", "Parallel", "Residual", "Sequential", "Unrolled"]
 
@@ -83,7 +84,7 @@ class Residual(Config):
                 f"got {describe(y)} from the body and {describe(skipped)} from the shortcut, "
                 "wanted arrays of one shape"
             )
-        return jnp.add(skipped, y)
+        return fenced(jnp.add(skipped, y))
 
 
 class Lambda(Config):

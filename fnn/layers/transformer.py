@@ -20,6 +20,7 @@ from fnn.layers.masks import AttentionMask
 from fnn.layers.norm import LayerNorm
 from fnn.layers.position import Rotary
 from fnn.layers.wrappers import Repeat
+from fnn.ops.residual import fenced
 
 __all__ = [
     "PositionWiseFeedForward",
@@ -57,7 +58,7 @@ def sub_blocks(m: Module, x: jax.Array, norm_first: bool, *blocks: tuple[Any, An
     """Runs each `(block, norm)` as a residual branch, with `m.dropout` on its output."""
     for block, norm in blocks:
         x = x + m.dropout(block(norm(x))) if norm_first else norm(x + m.dropout(block(x)))
-    return x
+    return fenced(x)
 
 
 class TransformerEncoderLayer(Config):

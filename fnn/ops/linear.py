@@ -22,7 +22,7 @@ def linear(
     x, weight = (a.astype(jnp.result_type(x, weight)) for a in (x, weight))
     rows = x.size // x.shape[-1]
     large = is_large(rows, 64) and is_large(rows * sum(weight.shape), MIN_ELEMENTS)
-    few = is_large(rows, 2) and is_large(weight.size, MIN_WEIGHT) and (turned or rows <= FEW_ROWS)
+    few = is_large(rows, 1) and is_large(weight.size, MIN_WEIGHT) and (turned or rows <= FEW_ROWS)
     return (_tuned if large or few else plain)(turned, x, weight, bias)
 
 
@@ -66,8 +66,9 @@ def _product(turned: bool, x: jax.Array, weight: jax.Array) -> jax.Array:
     if weight.size >= MIN_WEIGHT and turned and 2 * rows <= depth:
         return jax.lax.optimization_barrier(weight @ x.T).T
     if weight.size >= MIN_WEIGHT and not turned and rows <= FEW_ROWS and depth % STRIP == 0:
-        left = x.reshape(rows, -1, STRIP).swapaxes(0, 1)
-        right = weight.reshape(-1, STRIP, weight.shape[1])
+        strip = STRIP if rows > 1 else depth // 2  # each thread then reads whole rows, in order
+        left = x.reshape(rows, -1, strip).swapaxes(0, 1)
+        right = weight.reshape(-1, strip, weight.shape[1])
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.matmul(left, right, preferred_element_type=wide).sum(0).astype(x.dtype)
     return plain(turned, x, weight, None)

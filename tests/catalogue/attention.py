@@ -77,19 +77,22 @@ CASES = [
         tuned=True,
     ),
     Case(fnn.PositionWiseFeedForward(4, 6, dropout=0, activation="Tanh"), X),
-    Case(fnn.TransformerEncoderLayer(*[SIMPLE] * 5), X),
-    Case(fnn.TransformerDecoderLayer(*[SIMPLE] * 7, norm_first=True), X),
-    Case(ENCODER.with_dropout(0), X),
+    # Tuned at any size, by the fence on their residual stream.
+    Case(fnn.TransformerEncoderLayer(*[SIMPLE] * 5), X, tuned=True),
+    Case(fnn.TransformerDecoderLayer(*[SIMPLE] * 7, norm_first=True), X, tuned=True),
+    Case(ENCODER.with_dropout(0), X, tuned=True),
     slow(
         ENCODER.replace(n_layers=2, scan=True, mask=CAUSAL, rotary=ROTARY, n_heads_kv=1),
         X,
         mask_pad=mask(4, 3),
+        tuned=True,
     ),
-    Case(DECODER.with_dropout(0), X, MEMORY),
+    Case(DECODER.with_dropout(0), X, MEMORY, tuned=True),
     slow(
         DECODER.replace(n_layers=2, scan=True, mask=CAUSAL, norm_first=True),
         X,
         memory=MEMORY,
         memory_mask_pad=mask(4, 5),
+        tuned=True,
     ),
 ]

@@ -21,6 +21,18 @@ def test_linear(seed, batch):
     assert_matches(layer, reference, normal(rng, *batch, layer.d_input))
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("layout", ["Row", "Col"])
+def test_a_large_weight_and_few_rows(rows, layout):
+    def reference(params, x):
+        return F.linear(
+            x, params["weight"].T if layout == "Row" else params["weight"], params["bias"]
+        )
+
+    x = normal(np.random.default_rng(0), rows, 480)
+    assert_matches(fnn.Linear(480, 601, layout=layout), reference, x)
+
+
 @pytest.mark.parametrize("shape", [(), (3, 5), (40_000,)])
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8])
 def test_embedding(shape, dtype):
