@@ -15,7 +15,7 @@ MODEL = fnn.Sequential(
     fnn.Linear(784, 512), fnn.Relu(), fnn.Linear(512, 512), fnn.Relu(), fnn.Linear(512, 10)
 )
 OPTIMIZER, BATCH = optax.adamw(1e-4), 128
-STEPS, ROUNDS = 100, 20
+STEPS, ROUNDS = 50, 20
 
 
 def loss(apply, params, state, batch, key):

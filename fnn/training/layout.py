@@ -31,7 +31,7 @@ class OneDevice:
         """`function`, compiled to give results with these shardings."""
         return jax.jit(function, **options)
 
-    def constrain(self, arrays: Tree, like: Tree) -> Tree:
+    def constrain(self, arrays: Any, like: Any) -> Any:
         return arrays
 
     def feed(self, batch: Any) -> Any:
@@ -67,14 +67,12 @@ class OnMesh(OneDevice):
         return jax.set_mesh(self._mesh)
 
     def jit(self, function: Callable[..., Any], results: Any, **options: Any) -> Any:
-        # On explicit axes JAX refuses a product of two split operands unless each call site says
-        # how to split the result. With them made automatic, any model runs under any rules.
-        if axes := self._mesh.explicit_axes:
-            function = jax.sharding.auto_axes(function, axes=axes, out_sharding=results)
         return jax.jit(function, out_shardings=results, **options)
 
-    def constrain(self, arrays: Tree, like: Tree) -> Tree:
-        return jax.lax.with_sharding_constraint(arrays, jax.tree.map(lambda s: s.spec, like))
+    def constrain(self, arrays: Any, like: Any) -> Any:
+        if not self._mesh.explicit_axes:
+            return jax.lax.with_sharding_constraint(arrays, like)
+        return arrays if self._mesh.auto_axes else jax.sharding.reshard(arrays, like)
 
     def feed(self, batch: Any) -> Any:
         def place(x: Any) -> jax.Array:

@@ -66,7 +66,7 @@ def accumulated(gradient: Gradient, count: int, place: Callable[[Tree], Tree]) -
             grads, metrics = jax.tree.map(plus, totals, (grads, metrics))
             return (state, (place(grads), metrics)), weight
 
-        zeros = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), (grads, metrics))
+        zeros = jax.tree.map(lambda x: widen(jnp.zeros_like(x)), (grads, metrics))
         (state, totals), weights = jax.lax.scan(add, (state, zeros), parts)
         weight = weights.sum()
         means = jax.tree.map(lambda x: x / jnp.where(weight == 0, 1, weight), totals)

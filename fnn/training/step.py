@@ -153,7 +153,7 @@ class Step:
         if not self._programs:
             places = self._places(run)
             results = places and (_changing(places), self._layout.replicated)
-            update = functools.partial(self._update, places and places.trained)
+            update = functools.partial(self._update, places and _changing(places))
             self._programs["step"] = self._layout.jit(update, results, donate_argnums=0)
         return self._programs["step"]
 
@@ -190,7 +190,7 @@ class Step:
 
     def _update(self, places: Any, old: Run, frozen: Tree, key: Any, batch: Any) -> Any:
         grads, (state, metrics) = self._gradient(
-            old._replace(frozen=frozen, key=key), batch, places
+            old._replace(frozen=frozen, key=key), batch, places and places.trained
         )
         loss = jnp.where(old.halted, jnp.nan, metrics["loss"])
         updates, opt_state = self._optimizer.update(grads, old.opt_state, old.trained, value=loss)
@@ -198,7 +198,8 @@ class Step:
         new = old._replace(trained=trained, state=state, opt_state=opt_state, step=old.step + 1)
         # The old arrays are all that is needed to find the cause, so a bad step keeps them.
         ok = jnp.isfinite(loss)
-        new = jax.tree.map(functools.partial(jax.lax.select, ok), objective.retyped(new, old), old)
+        new = self._layout.constrain(objective.retyped(new, old), places)
+        new = jax.tree.map(functools.partial(jax.lax.select, ok), new, old)
         return new._replace(halted=~ok), metrics | {"loss": loss}
 
 
