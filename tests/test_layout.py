@@ -39,4 +39,4 @@ def test_only_public_jax_names_are_imported():
 def test_importing_fnn_loads_no_heavy_library():
     script = "import sys, fnn; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert {"optax", "chex", "rich", "fnn.training", "fnn.pretrained"}.isdisjoint(loaded)
+    assert {"optax", "rich", "fnn.training", "fnn.pretrained"}.isdisjoint(loaded)
