@@ -1,10 +1,11 @@
-"""Runs the examples of docstrings, of the README and of the manual."""
+"""Runs the examples of docstrings, of the README and of the manual, and builds the site."""
 
 import doctest
 import importlib.util
 import pathlib
 import pkgutil
 import re
+import subprocess
 import sys
 import types
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import pytest
 
 import fnn
+from tests import needs
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -46,3 +48,23 @@ def test_pages(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#\s]+\.\w+)[^)]*\)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def public_names():
+    for name in "", ".initializers", ".ir", ".testing", ".burn", ".pretrained", ".training":
+        for member, value in vars(pkgutil.resolve_name(f"fnn{name}")).items():
+            home = getattr(value, "__module__", "")
+            is_import = name in (".initializers", ".testing", ".burn") and not home.endswith(name)
+            if member[0] != "_" and home.startswith("fnn") and not is_import:
+                yield f"fnn{name}.{member}"
+
+
+@pytest.mark.slow
+def test_the_site_builds_strictly_and_its_reference_has_every_public_name(tmp_path):
+    needs.library("mkdocstrings")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    pages = "".join(page.read_text("utf-8") for page in tmp_path.glob("reference/*.html"))
+    headings = set(re.findall(r'<h\d id="([\w.]+)"', pages))
+    assert {*public_names(), "fnn.Config.replace", "fnn.Config.save"} - headings == set()
+    assert "immutable config" in (tmp_path / "search/search_index.json").read_text("utf-8")
