@@ -133,6 +133,9 @@ def compare(w, mode="training", libraries=INSTALLED, rounds=3):
         memory = {name: worker.submit(_memory, name).result() for name, worker in workers.items()}
         if mode == "training":
             losses = each(_loss, w, workers["fnn"].submit(_weights, w).result())
-            np.testing.assert_allclose([*losses.values()], losses["fnn"], 1e-4, err_msg=str(losses))
+            slack = 0.01 if getattr(w, "mixed", False) else 1e-4
+            np.testing.assert_allclose(
+                [*losses.values()], losses["fnn"], slack, err_msg=str(losses)
+            )
     medians = {name: statistics.median(row[name] for row in times) for name in libraries}
     return {name: Result(medians[name], firsts[name], *memory[name]) for name in libraries}

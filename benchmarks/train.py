@@ -74,9 +74,8 @@ def for_inference(w, batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", default=workloads.LISTED, help=" ".join(workloads.LISTED)
-    )
+    parser.add_argument("names", nargs="*", help=" ".join(workloads.LISTED))
+    parser.add_argument("--long", action="store_true", help="long bfloat16 transformers, for a GPU")
     parser.add_argument("--seed", type=int, help="draw other sizes from this seed")
     parser.add_argument("--scale", type=int, default=1, help="multiply the batch by this")
     parser.add_argument("--inference", action="store_true", help="forward only, at batch 1 and 32")
@@ -86,8 +85,11 @@ def main():
     parser.add_argument("--chart", help="where to save a chart")
     args = parser.parse_args()
     sizes = workloads.LISTED if args.seed is None else workloads.drawn(args.seed)
+    if args.long:
+        sizes, args.peers = workloads.LONG, ["Flax"]
     cases = {
-        n: dataclasses.replace(sizes[n], batch=sizes[n].batch * args.scale) for n in args.names
+        n: dataclasses.replace(sizes[n], batch=sizes[n].batch * args.scale)
+        for n in args.names or sizes
     }
     if args.inference:
         cases = {f"{n}, {b}": for_inference(w, b) for n, w in cases.items() for b in (1, 32)}

@@ -3,6 +3,7 @@
 import dataclasses
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -71,7 +72,7 @@ class Block(nn.Module):
     def __call__(self, x, mask, train):
         w, drop = self.w, nn.Dropout(self.w.dropout, deterministic=not train)
         attend = nn.MultiHeadDotProductAttention(
-            w.heads, dropout_rate=w.dropout, broadcast_dropout=False
+            w.heads, dropout_rate=0 if w.mixed else w.dropout, broadcast_dropout=False
         )
         x += drop(attend(nn.LayerNorm(1e-5)(x), mask=mask, deterministic=not train))
         h = nn.Dense(w.d_ff)(nn.LayerNorm(1e-5)(x))
@@ -94,6 +95,10 @@ class Transformer(nn.Module):
         return nn.Dense(w.vocabulary or CLASSES)(x if w.vocabulary else x[:, 0])
 
 
+def narrowed(x):
+    return x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x
+
+
 def build(w, key):
     model = globals()[type(w).__name__](w)
     small = dataclasses.replace(w, batch=1, **{"length": 1} if hasattr(w, "length") else {})
@@ -101,6 +106,8 @@ def build(w, key):
     state = model.init(key, jnp.asarray(example["x"]), example.get("pad"), False)
 
     def forward(params, state, batch, key, train):
+        if getattr(w, "mixed", False):  # each layer computes in the dtype of its arrays
+            params, batch = jax.tree.map(narrowed, (params, batch))
         inputs = batch["x"], batch.get("pad"), train
         return model.apply(state | {"params": params}, *inputs, rngs=key, mutable=list(state))
 
@@ -108,7 +115,7 @@ def build(w, key):
 
 
 def cross_entropy(logits, labels):
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(jnp.float32(logits), labels).mean()
 
 
 def arrange(batch):

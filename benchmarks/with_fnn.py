@@ -65,6 +65,8 @@ def transformer(w):
         w.width, w.d_ff, w.heads, w.layers, dropout=w.dropout, norm_first=True
     )
     norm, head = fnn.LayerNorm(w.width), fnn.Linear(w.width, w.vocabulary or CLASSES)
+    if w.mixed:
+        body = body.with_attention_dropout(0)
     if w.vocabulary:
         causal = body.with_mask(fnn.AttentionMask.Causal)
         return fnn.Sequential(fnn.Embedding(w.vocabulary, w.width), causal, norm, head)
@@ -76,7 +78,7 @@ def config(w):
 
 
 def build(w, key):
-    model = config(w)
+    model = fnn.Precision(config(w), "bfloat16") if getattr(w, "mixed", False) else config(w)
     params, apply = model.init(key)
 
     def forward(params, state, batch, key, train):

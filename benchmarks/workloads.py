@@ -112,6 +112,7 @@ class Transformer(Workload):
     heads: int = 4
     dropout: float = 0.0
     vocabulary: int | None = None
+    mixed: bool = False  # computes in bfloat16, without attention dropout
 
     @property
     def example(self):
@@ -150,6 +151,14 @@ LISTED = {
     "gpt": Transformer(2, 1024, vocabulary=16384),
     "lstm": Recurrent(32, 128, 256),
     "deep": Transformer(2, 32, layers=24, width=64, dropout=0.1),
+}
+
+
+# For a GPU, beside Flax alone.
+LONG = {
+    f"{name}-{length}": dataclasses.replace(LISTED[name], batch=batch, length=length, mixed=True)
+    for name in ("encoder", "gpt")
+    for batch, length in ((8, 2048), (2, 8192))
 }
 
 

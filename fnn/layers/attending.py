@@ -10,9 +10,8 @@ from fnn.core.errors import ConfigError
 from fnn.core.module import Module
 from fnn.layers import inputs, sequences
 from fnn.layers.segments import Counts
-from fnn.ops import dropout
-from fnn.ops.attention import Context, Pattern, weights
-from fnn.ops.blocked_attention import attention
+from fnn.ops import cudnn_attention, dropout
+from fnn.ops.attention import Context, Pattern, plain, weights
 from fnn.ops.numerics import nan_unless
 from fnn.ops.stored_attention import stored_attention
 
@@ -56,6 +55,16 @@ def counted_keys(pattern: Pattern, key: Any, value: Any, counts: Counts, queries
     return Keys(key, value, context, pattern, key.shape[-3])
 
 
+def _by_cudnn(*operands: Any) -> jax.Array:
+    if need := cudnn_attention.obstacle(*operands):
+        raise ConfigError(f'got attention_kernel="cudnn", which needs {need}')
+    pattern, query, key, value, _, context = operands
+    return cudnn_attention.fused(pattern, query, key, value, context)
+
+
+KERNELS: dict[str, Any] = {"auto": cudnn_attention.attention, "cudnn": _by_cudnn, "plain": plain}
+
+
 class Attending(NamedTuple):
     """Attention with all its operands checked."""
 
@@ -63,13 +72,15 @@ class Attending(NamedTuple):
     keys: Keys
     bias: jax.Array | None
 
-    def output(self, m: Module) -> jax.Array:
-        """`[..., Tq, H * E]`. It also emits the weights."""
+    def output(self, m: Module, kernel: Any) -> jax.Array:
+        """`[..., Tq, H * E]`, by an `attention_kernel`. It also emits the weights."""
+        if not isinstance(kernel, str) or kernel not in KERNELS:
+            raise ConfigError(f"got attention_kernel={kernel!r}, wanted one of {list(KERNELS)}")
         m.emit("weights", self.weights)
         query, keys, bias = self
         operands = keys.pattern, query, keys.key, keys.value, bias, keys.context
         y = (
-            attention(*operands)
+            KERNELS[kernel](*operands)
             if keys.filled is None
             else stored_attention(*operands, keys.filled)
         )

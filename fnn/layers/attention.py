@@ -51,7 +51,7 @@ class Attention(Config):
     Side inputs: `mask_pad [..., Tk]`, `segment_ids [..., Tk]`, `mask_attn [..., Tq, Tk]` or
     `[..., heads, Tq, Tk]`, and `attention_bias`, which is added to the scores and broadcasts to
     `[..., heads, Tq, Tk]`. In a stream, the last two have `max_length` columns. Dropout acts on the
-    weights, and defaults to Burn's 0.2.
+    weights, and defaults to Burn's 0.2. `attention_kernel` is "auto", "cudnn" or "plain".
 
     >>> zeros, values = jnp.zeros((3, 1)), jnp.array([[1.0], [2.0], [6.0]])
     >>> x = fnn.KeyQueryValue(key=zeros, query=zeros, value=values)
@@ -85,9 +85,10 @@ class Attention(Config):
         segment_ids: Any = None,
         attention_bias: Any = None,
         dropout_prob: Any = None,
+        attention_kernel: str = "auto",
     ) -> jax.Array:
         side = mask_pad, mask_attn, segment_ids, attention_bias, dropout_prob
-        return self._attending(m, x, *side).output(m)
+        return self._attending(m, x, *side).output(m, attention_kernel)
 
     def weights(
         self,

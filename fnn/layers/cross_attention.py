@@ -71,9 +71,10 @@ class CrossAttention(Config):
         memory_mask_pad: Any = None,
         memory_mask_attn: Any = None,
         dropout_prob: Any = None,
+        attention_kernel: str = "auto",
     ) -> jax.Array:
         side = memory_mask_pad, memory_mask_attn, dropout_prob
-        return m.output(self._attending(m, x, memory, *side).output(m))
+        return m.output(self._attending(m, x, memory, *side).output(m, attention_kernel))
 
     def weights(
         self,

@@ -1,0 +1,140 @@
+"""Attention by cuDNN's fused kernel, for an NVIDIA GPU.
+
+Wins because the scores never reach the GPU's memory, and a causal mask or padding skips its keys.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnn.ops import blocked_attention
+from fnn.ops.attention import Context, Pattern, hide
+from fnn.ops.tuning import Tuned, is_large
+
+MIN_LENGTH = 128
+MAX_WIDTH = 128
+
+
+def attention(
+    pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context
+) -> jax.Array:
+    """`attention.plain`, by the best path for the device."""
+    operands = pattern, query, key, value, bias, context
+    long = is_large(query.shape[-3], MIN_LENGTH) and is_large(key.shape[-3], MIN_LENGTH)
+    fits = long and obstacle(*operands) is None
+    return (_tuned if fits else blocked_attention.attention)(*operands)
+
+
+def obstacle(
+    pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context
+) -> str | None:
+    """Why the kernel cannot compute this, if it cannot."""
+    width = query.shape[-1]
+    needs = {
+        "bfloat16 or float16": query.dtype in (jnp.bfloat16, jnp.float16),
+        f"heads of a multiple of 8, up to {MAX_WIDTH}": width % 8 == 0 and width <= MAX_WIDTH,
+        "values as wide as keys": value.shape[-1] == width,
+        "no attention dropout": context.seed is None,
+        "no attention_bias": bias is None,
+        "no quiet_softmax": not pattern.quiet,
+    }
+    unmet = next((need for need, met in needs.items() if not met), None)
+    return unmet or (None if has_kernel() else "an NVIDIA GPU of compute capability 8.0 or more")
+
+
+def has_kernel() -> bool:
+    device = jax.local_devices()[0]
+    return "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+
+
+def fused(pattern: Pattern, query: Any, key: Any, value: Any, context: Context) -> jax.Array:
+    """The kernel itself. It has a gradient, but no forward mode or second derivative."""
+    *batch, queries, _, _ = query.shape
+    only_keys = all(x is None for x in (context.hidden_pairs, context.first, context.last))
+    if only_keys and not pattern.causal and context.hidden_keys is not None:
+        return _without_hidden_keys(query, key, value, context.hidden_keys)
+    if only_keys and context.hidden_keys is None:
+        if not pattern.causal:
+            return _kernel(query, key, value)
+        # The kernel lines the queries up with the first keys, and fnn with the last.
+        if pattern.contiguous and pattern.block is None and queries == key.shape[-3]:
+            window = None if pattern.window is None else (pattern.window, 0)
+            return _kernel(query, key, value, is_causal=True, local_window_size=window)
+    scores = jnp.zeros((1,) * len(batch) + (1, queries, key.shape[-3]))
+    return _masked(query, key, value, hide(pattern, context, scores) == 0)
+
+
+def _kernel(query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
+    arrays = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    y = jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
+    return y.reshape(query.shape)
+
+
+def _without_hidden_keys(query: Any, key: Any, value: Any, hidden: jax.Array) -> jax.Array:
+    """Moves the hidden keys to the end, where a length cuts them off. Order does not matter."""
+    hidden = jnp.broadcast_to(hidden, key.shape[:-2])
+    hidden, order = jax.lax.sort_key_val(
+        hidden, jax.lax.broadcasted_iota(jnp.int32, hidden.shape, hidden.ndim - 1)
+    )
+
+    def moved(x: jax.Array) -> jax.Array:
+        x = jnp.take_along_axis(x, order[..., None, None], -3, mode="promise_in_bounds")
+        return jnp.where(hidden[..., None, None], 0, x)
+
+    # With no key left, one key of zeros gives zeros.
+    lengths = jnp.maximum((~hidden).sum(-1, dtype=jnp.int32), 1).ravel()
+    return _kernel(query, moved(key), moved(value), key_value_seq_lengths=lengths)
+
+
+def _masked(query: Any, key: Any, value: Any, visible: jax.Array) -> jax.Array:
+    """Any mask `[..., heads or 1, Tq, Tk]`. The kernel wants even lengths, and no empty row."""
+
+    def even(x: jax.Array, *axes: int) -> jax.Array:
+        return jnp.pad(x, [(0, x.shape[a] % 2 * (a in axes)) for a in range(-x.ndim, 0)])
+
+    *batch, queries, _, _ = query.shape
+    visible = even(visible, -2, -1)
+    empty = ~visible.any(-1, keepdims=True)
+    mask = visible | empty
+    if any(size != 1 for size in mask.shape[:-3]):
+        mask = jnp.broadcast_to(mask, (*batch, *mask.shape[-3:]))
+    arrays = (even(x, -3) for x in (query, key, value))
+    y = _kernel(*arrays, mask=mask.reshape(-1, *mask.shape[-3:]))
+    return jnp.where(empty.swapaxes(-3, -2), 0, y)[..., :queries, :, :]
+
+
+def _mapped_as_batch(function: Callable[..., Any]) -> Any:
+    """Under `vmap`, gives every operand one more batch axis. JAX's own rule takes few cases."""
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, mapped: Any, *arrays: Any) -> Any:
+        def spread(x: jax.Array, mapped: bool) -> jax.Array:
+            return x if mapped else jnp.broadcast_to(x, (size, *x.shape))
+
+        results = wrapped(*jax.tree.map(spread, list(arrays), mapped))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
+
+
+def _output_and_pull(pattern: Pattern, context: Context, *arrays: jax.Array) -> Any:
+    return jax.vjp(functools.partial(fused, pattern, context=context), *arrays)
+
+
+def _forward(pattern: Pattern, query: Any, key: Any, value: Any, _: None, context: Any) -> Any:
+    # The same call as in the backward pass, so that XLA runs it once for both.
+    output = _mapped_as_batch(lambda *arrays: _output_and_pull(pattern, *arrays)[0])
+    return output(context, query, key, value), []
+
+
+def _backward(pattern: Pattern, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> Any:
+    query, key, value, _, context = arrays
+    pull = _mapped_as_batch(lambda dy, *arrays: _output_and_pull(pattern, *arrays)[1](dy))
+    return pull(dy, context, query, key, value)
+
+
+_tuned = Tuned(blocked_attention.attention, _forward, _backward, inexact=3, platform="cuda")
