@@ -55,6 +55,7 @@ CASES = {
     "causal": (CAUSAL, {}, {}),
     "float16": (CAUSAL, {"dtype": jnp.float16}, {}),
     "odd": (CAUSAL, {"queries": 193, "keys": 193}, {}),
+    "odd, full": (fnn.Attention(4), {"queries": 131, "keys": 259}, {}),
     "no batch": (CAUSAL, {"batch": ()}, {}),
     "grouped": (CAUSAL.with_heads_kv(2), {"groups": 2}, {}),
     "more keys": (CAUSAL, {"queries": 131, "keys": 259}, {}),

@@ -4,6 +4,7 @@ Wins because the scores never reach the GPU's memory, and a causal mask or paddi
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,25 +53,31 @@ def has_kernel() -> bool:
 
 def fused(pattern: Pattern, query: Any, key: Any, value: Any, context: Context) -> jax.Array:
     """The kernel itself. It has a gradient, but no forward mode or second derivative."""
-    *batch, queries, _, _ = query.shape
+    (*batch, queries, _, _), keys = query.shape, key.shape[-3]
     only_keys = all(x is None for x in (context.hidden_pairs, context.first, context.last))
     if only_keys and not pattern.causal and context.hidden_keys is not None:
         return _without_hidden_keys(query, key, value, context.hidden_keys)
     if only_keys and context.hidden_keys is None:
         if not pattern.causal:
-            return _kernel(query, key, value)
+            lengths = jnp.full(math.prod(batch), keys, jnp.int32) if keys % 2 else None
+            return _kernel(query, key, value, key_value_seq_lengths=lengths)
         # The kernel lines the queries up with the first keys, and fnn with the last.
-        if pattern.contiguous and pattern.block is None and queries == key.shape[-3]:
+        if pattern.contiguous and pattern.block is None and queries == keys:
             window = None if pattern.window is None else (pattern.window, 0)
             return _kernel(query, key, value, is_causal=True, local_window_size=window)
-    scores = jnp.zeros((1,) * len(batch) + (1, queries, key.shape[-3]))
+    scores = jnp.zeros((1,) * len(batch) + (1, queries, keys))
     return _masked(query, key, value, hide(pattern, context, scores) == 0)
 
 
+def _even(x: jax.Array, *axes: int) -> jax.Array:
+    return jnp.pad(x, [(0, x.shape[a] % 2 * (a in axes)) for a in range(-x.ndim, 0)])
+
+
 def _kernel(query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
-    arrays = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    """Its gradient wants even lengths, so `options` must hide one more key after an odd number."""
+    arrays = (_even(x.reshape(-1, *x.shape[-3:]), -3) for x in (query, key, value))
     y = jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
-    return y.reshape(query.shape)
+    return y[:, : query.shape[-3]].reshape(query.shape)
 
 
 def _without_hidden_keys(query: Any, key: Any, value: Any, hidden: jax.Array) -> jax.Array:
@@ -90,20 +97,15 @@ def _without_hidden_keys(query: Any, key: Any, value: Any, hidden: jax.Array) ->
 
 
 def _masked(query: Any, key: Any, value: Any, visible: jax.Array) -> jax.Array:
-    """Any mask `[..., heads or 1, Tq, Tk]`. The kernel wants even lengths, and no empty row."""
-
-    def even(x: jax.Array, *axes: int) -> jax.Array:
-        return jnp.pad(x, [(0, x.shape[a] % 2 * (a in axes)) for a in range(-x.ndim, 0)])
-
+    """Any mask `[..., heads or 1, Tq, Tk]`. The kernel wants no empty row."""
     *batch, queries, _, _ = query.shape
-    visible = even(visible, -2, -1)
+    visible = _even(visible, -2, -1)
     empty = ~visible.any(-1, keepdims=True)
     mask = visible | empty
     if any(size != 1 for size in mask.shape[:-3]):
         mask = jnp.broadcast_to(mask, (*batch, *mask.shape[-3:]))
-    arrays = (even(x, -3) for x in (query, key, value))
-    y = _kernel(*arrays, mask=mask.reshape(-1, *mask.shape[-3:]))
-    return jnp.where(empty.swapaxes(-3, -2), 0, y)[..., :queries, :, :]
+    y = _kernel(query, key, value, mask=mask.reshape(-1, *mask.shape[-3:]))
+    return jnp.where(empty[..., :queries, :].swapaxes(-3, -2), 0, y)
 
 
 def _mapped_as_batch(function: Callable[..., Any]) -> Any:

@@ -187,9 +187,11 @@ tangent_p = Primitive("fnn_tangent")
 
 
 def _choice(arrays: Sequence[Any], plain: Function, tuned: Function, platform: str) -> list[Any]:
-    if all(map(is_ordinary, arrays)):
-        return choice_p.bind(*arrays, plain=plain, tuned=tuned, platform=platform)
-    return plain(*arrays)
+    if not all(map(is_ordinary, arrays)):
+        return plain(*arrays)
+    # cuDNN's calls lower only if JAX has found them in a jaxpr first.
+    shown = _traced(tuned, tuple(map(_bare_type, arrays))) if platform == "cuda" else None
+    return choice_p.bind(*arrays, plain=plain, tuned=tuned, platform=platform, shown=shown)
 
 
 def _bare_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -197,13 +199,17 @@ def _bare_type(x: Any) -> jax.ShapeDtypeStruct:
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_types(function: Function, types: tuple[Any, ...], *context: Any) -> list[Any]:
-    return jax.make_jaxpr(lambda *arrays: function(*arrays))(*types).out_avals
+def _traced_in(function: Function, types: tuple[Any, ...], *context: Any) -> Any:
+    return jax.make_jaxpr(lambda *arrays: function(*arrays))(*types)
+
+
+def _traced(function: Function, types: tuple[Any, ...]) -> Any:
+    x64 = jax.dtypes.canonicalize_dtype(float)
+    return _traced_in(function, types, x64, jax.sharding.get_abstract_mesh())
 
 
 def _types(function: Function, types: tuple[Any, ...]) -> list[Any]:
-    x64 = jax.dtypes.canonicalize_dtype(float)
-    return _cached_types(function, types, x64, jax.sharding.get_abstract_mesh())
+    return _traced(function, types).out_avals
 
 
 def _lowering(function: Function) -> Any:
@@ -211,7 +217,7 @@ def _lowering(function: Function) -> Any:
 
 
 def _lower_for(
-    target: str, context: Any, *values: Any, plain: Function, tuned: Function, platform: str
+    target: str, context: Any, *values: Any, plain: Any, tuned: Any, platform: str, **_: Any
 ) -> Any:
     # The partitioner would gather every operand of a loop, and it alone knows of `in_shardings`.
     alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
@@ -251,7 +257,7 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tu
 
 
 def _batch_choice(
-    arrays: Any, axes: Any, *, plain: Function, tuned: Function, platform: str
+    arrays: Any, axes: Any, *, plain: Function, tuned: Function, platform: str, **_: Any
 ) -> Any:
     outputs = _choice(arrays, _Mapped(plain, tuple(axes)), _Mapped(tuned, tuple(axes)), platform)
     return outputs, [0] * len(outputs)
