@@ -18,7 +18,8 @@ def printable(text):
 def answer(model, params, tokenizer, messages, key):
     ids, tokens, shown = tokenizer.chat(messages)["input_ids"], [], ""
     options = {"max_new_tokens": 192, "temperature": 0.3, "top_p": 0.9, "key": key}
-    for new in fnn.generate_steps(model, params, ids, **options):
+    # With a cache of one length, only the first turn compiles.
+    for new in fnn.generate_steps(model, params, ids, cache_length=1024, **options):
         tokens.append(new[0])
         text = tokenizer.decode(tokens).rstrip("\ufffd")  # a letter can span several tokens
         print(printable(text[len(shown) :]), end="", flush=True)

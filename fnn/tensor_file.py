@@ -40,20 +40,25 @@ _OTHER_FORMATS = {
 }
 
 
+def open_any(path: FilePath, backend: str) -> Any:
+    """The library's reader of any safetensors file, or an error that names the cause."""
+    try:
+        with open(path, "rb") as file:  # Python's errors say more than the library's
+            start = file.read(32)
+        return safetensors.safe_open(path, "numpy", backend=backend)
+    except OSError as error:
+        raise CheckpointError(f"{path}: cannot read the file: {error.strerror or error}") from error
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path}: {_cause(start, os.path.getsize(path), error)}") from error
+
+
 class TensorFile:
     """An open safetensors file. It goes on reading the same arrays if the path is replaced."""
 
     def __init__(self, path: FilePath) -> None:
         self.path = os.fspath(path)
-        try:
-            with open(self.path, "rb") as file:  # Python's errors say more than the library's
-                start = file.read(32)
-            # A mapped file would end the process if someone shortened it meanwhile.
-            self._file: Any = safetensors.safe_open(self.path, "numpy", backend="pread")
-        except OSError as error:
-            raise self.error(f"cannot read the file: {error.strerror or error}") from error
-        except safetensors.SafetensorError as error:
-            raise self.error(_cause(start, os.path.getsize(self.path), error)) from error
+        # A mapped file would end the process if someone shortened it meanwhile.
+        self._file = open_any(self.path, "pread")
         self.metadata: dict[str, str] = self._file.metadata() or {}
         self.types = {name: self._type(name) for name in self._file.offset_keys()}
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from fnn.core.apply import split_static
 from fnn.core.config import Config
 from fnn.core.errors import describe
 from fnn.core.parts import Tree
@@ -115,6 +116,11 @@ def _cast(tree: Any, dtype: Any) -> Any:
     return _with_floats(tree, [x.astype(dtype) for x in _floats(tree)])
 
 
+def _attainable(tolerance: float, tree: Any) -> float:
+    """The tolerance, or else what the coarsest float in the tree can meet."""
+    return max([tolerance, *(8 * float(jnp.finfo(x.dtype).eps) for x in _floats(tree))])
+
+
 def _noise(arrays: Sequence[Any], seed: int) -> list[np.ndarray]:
     rng = np.random.default_rng(seed)
     return [np.asarray(rng.standard_normal(x.shape), x.dtype) for x in arrays]
@@ -137,10 +143,9 @@ class _Subject:
         # Moved off their initial values, where a zero or a one could hide a fault.
         pairs = zip(_floats(params), _noise(_floats(params), 0), strict=True)
         params = _with_floats(params, [x + n * np.float32(x.std() or 1) / 10 for x, n in pairs])
-        static = {name: v for name, v in side.items() if isinstance(v, bool | str | None)}
-        side = {name: value for name, value in side.items() if name not in static}
+        static, side = split_static(side)
         inputs, side = jax.device_get(jax.tree.map(jnp.asarray, (inputs, side)))
-        return cls(config, static, (params, inputs, side), state)
+        return cls(config, dict(static), (params, inputs, side), state)
 
     @property
     def batch(self) -> int:
@@ -197,9 +202,8 @@ def _check_used(subject: _Subject, unused: Sequence[str]) -> None:
     params, gradients = by_path(subject.given[0]), by_path(subject.result["gradient"][0])
     idle = []
     for name in params.keys() - paths.choose(params, unused, below=True):
-        if not gradients[
-            name
-        ].any():  # a zero gradient can be right: see whether a NaN gets through
+        # A zero gradient can be right: see whether a NaN gets through.
+        if not gradients[name].any():
             spoilt = params | {name: np.full_like(params[name], np.nan)}
             given = from_paths(spoilt), *subject.given[1:]
             result = subject.jitted_pull(given, subject.cotangents)
@@ -240,8 +244,9 @@ def _check_dtypes(subject: _Subject, declared: DTypeLike | None) -> None:
         for x in _floats((y, trained)):
             got = f"got {describe(x)} from {dtype.dtype} inputs and parameters"
             _require(x.dtype in allowed, f"{got}. If that is meant, pass output_dtype=")
-        coarsest = max((float(jnp.finfo(x.dtype).eps) for x in _floats(reference)), default=0)
-        assert_close(_floats(y), _floats(reference), f"{dtype.dtype}", max(tolerance, 8 * coarsest))
+        assert_close(
+            _floats(y), _floats(reference), f"{dtype.dtype}", _attainable(tolerance, reference)
+        )
 
 
 def _check_transforms(subject: _Subject) -> None:
@@ -277,8 +282,7 @@ def _check_transforms(subject: _Subject) -> None:
     sharded = params, *jax.tree.map(place, subject.given[1:])
     result, push, curvature = jax.device_get(jax.jit(along)(sharded))
     (own_push, own_curvature), reverse, mapped = jax.device_get(jax.jit(derived)(subject.given))
-    eps = max((float(jnp.finfo(x.dtype).eps) for x in _floats(result["output"])), default=0)
-    close = functools.partial(assert_close, tolerance=max(TOLERANCE, 8 * eps))
+    close = functools.partial(assert_close, tolerance=_attainable(TOLERANCE, result["output"]))
     for name, wanted in result.items():
         close(subject.result[name], wanted, f"{name}, against a batch on {count} device(s)")
         close(jax.tree.map(lambda x: x[1], mapped[name]), wanted, f"{name} under vmap")
@@ -299,8 +303,7 @@ def _check_streaming(subject: _Subject, time_axis: int | str | None) -> None:
             subject.config, params, subject.state, inputs, side | subject.static, axis
         )
         if both is not None:
-            eps = max((float(jnp.finfo(x.dtype).eps) for x in _floats(both[0])), default=0)
-            assert_close(*both, "chunks, against the full pass", max(TOLERANCE, 8 * eps))
+            assert_close(*both, "chunks, against the full pass", _attainable(TOLERANCE, both[0]))
     except (AssertionError, ValueError, TypeError) as error:
         hint = "If the layer is not meant to be causal along this axis, pass time_axis=None"
         raise AssertionError(f"{error}. {hint}") from error

@@ -134,7 +134,7 @@ def test_bad_input():
         fnn.summary(model, floats(3))
     with pytest.raises(fnn.ConfigError, match="no layer takes the keyword 'mask_pad'"):
         fnn.summary(model, floats(3), mask_pad=np.zeros(3, bool))
-    with pytest.raises(fnn.ConfigError, match="wanted a model's config"):
+    with pytest.raises(fnn.ConfigError, match=r"wanted an fnn\.Config"):
         fnn.summary(model.apply, floats(3))
     with pytest.raises(fnn.ConfigError, match=r"has no layer 'hed'\. Did you mean 'head'"):
         fnn.summary(fnn.Sequential(head=fnn.Relu()), floats(3))["hed"]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from fnn import tensor_file
-from fnn.checkpoint import extras
+from fnn.checkpoint import outlines
 from fnn.checkpoint.arrays import Reader, Writer
 from fnn.core import files
 from fnn.core.config import Config
@@ -17,7 +17,7 @@ from fnn.core.errors import CheckpointError, ConfigError, describe, suggest
 from fnn.core.files import FilePath
 from fnn.core.parts import Param, State, Tree, placements
 from fnn.core.scope import STREAM
-from fnn.tools.trees import by_path, from_paths, misfits
+from fnn.tools.trees import by_path, from_paths, misfits, require_model
 
 __all__ = ["load", "load_arrays", "load_config", "load_extra", "save", "save_arrays"]
 
@@ -38,7 +38,8 @@ def save(
     `extra` holds other pytrees by name, such as an optimizer's state, for `load_extra`. Their
     leaves are arrays, typed keys, numbers, text and bytes.
     """
-    config = files.parse(_checked(model).to_json())  # within the limits of `load`
+    require_model(model)
+    config = files.parse(model.to_json())  # within the limits of `load`
     trees = {"params": by_path(params), "state": by_path(state or {})}
     if faults := _misfits(model, trees):
         hint = ". Pass its state too" * (state is None and any("from state" in f for f in faults))
@@ -59,8 +60,8 @@ def _write(path: FilePath, config: Any, trees: Tree, extra: Mapping[str, Any]) -
     for kind, tree in trees.items():
         for name, x in tree.items():
             writer.add(f"{kind}/{name}", x)
-    outlines = {name: extras.write(writer, name, tree) for name, tree in extra.items()}
-    header = {"format": FORMAT, "config": config, "extra": outlines, "types": writer.types}
+    written = {name: outlines.write(writer, name, tree) for name, tree in extra.items()}
+    header = {"format": FORMAT, "config": config, "extra": written, "types": writer.types}
     tensor_file.write(path, writer.arrays, {"fnn": json.dumps(header, separators=(",", ":"))})
 
 
@@ -72,7 +73,8 @@ def load(
     `model` replaces the stored config. `shardings`, one for all parameters or a tree such as
     `fnn.shardings` gives, places each array as it is read; the state is replicated on that mesh.
     """
-    model = None if model is None else _checked(model)
+    if model is not None:
+        require_model(model)
     with _opened(path) as (reader, header):
         model = _config(header) if model is None else model
         trees = {kind: reader.below(kind) for kind in ("params", "state")}
@@ -104,7 +106,7 @@ def load_extra(path: FilePath, name: str, *, like: Any = None) -> Any:
         if name not in header["extra"]:
             hint = suggest(name, header["extra"]) if header["extra"] else "It was saved with none."
             raise CheckpointError(f"it has no extra {name!r}. {hint}")
-        return extras.read(reader, name, header["extra"][name], like)
+        return outlines.read(reader, name, header["extra"][name], like)
 
 
 def load_arrays(path: FilePath) -> Tree:
@@ -151,12 +153,6 @@ def _config(header: Mapping[str, Any]) -> Config:
         raise CheckpointError(f"cannot rebuild its model: {error}\n{hint}") from error
 
 
-def _checked(model: Any) -> Config:
-    if not isinstance(model, Config):
-        raise ConfigError(f"got {describe(model)} as the model, wanted a config")
-    return model
-
-
 def _misfits(model: Config, trees: Mapping[str, Mapping[str, Any]]) -> list[str]:
     faults = []
     for kind, variable in ("params", Param), ("state", State):
@@ -165,7 +161,7 @@ def _misfits(model: Config, trees: Mapping[str, Mapping[str, Any]]) -> list[str]
             arrays = {path: x for path, x in arrays.items() if STREAM not in path.split("/")}
         # A short config can declare more arrays than there is time to list.
         leaves = [*itertools.islice(model._leaves(variable), most := len(arrays) + MAX_FAULTS)]
-        faults += misfits(arrays, {"/".join(leaf.path): leaf.shape for leaf in leaves}, kind)
+        faults += misfits(arrays, {"/".join(leaf.path): leaf for leaf in leaves}, kind)
         if len(leaves) == most:
             return [*faults, "and more"]
     return faults

@@ -39,7 +39,7 @@ class Apply:
 
     def __call__(self, params: Mapping[str, Any], /, *inputs: Any, **keywords: Any) -> Any:
         if keywords or self._options:
-            static, traced = _split({**self._options, **keywords} if self._options else keywords)
+            static, traced = split_static(self._options | keywords if self._options else keywords)
             result = (self._programs.get(static) or self._jit(static))(params, *inputs, **traced)
         else:
             result = (self._programs.get(()) or self._jit(()))(params, *inputs)
@@ -58,7 +58,7 @@ class Apply:
         return Apply(self._config, self._options | options, self._setting)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        static, traced = _split(self._options)
+        static, traced = split_static(self._options)
         return (traced,), (self._config, frozenset(static), self._setting)
 
     @classmethod
@@ -90,7 +90,8 @@ def shared_programs(config: "Config") -> dict[Setting, Any]:
     return {}
 
 
-def _split(keywords: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any], ...], dict[str, Any]]:
+def split_static(keywords: Mapping[str, Any]) -> tuple[tuple[tuple[str, Any], ...], Tree]:
+    """The keywords that are part of a compilation, and those that are traced."""
     static, traced = [], {}
     for name, value in keywords.items():
         if type(value) in _STATIC:
@@ -155,19 +156,19 @@ def init_cache(
     config: "Config", inputs: Any, max_length: int, state: Tree, dtype: Any, side: Tree
 ) -> Tree:
     """Traces the model on zeros, keeps the caches that its layers ask for, and drops the rest."""
-    static, traced = _split(side)
+    static, traced = split_static(side)
     kept = [(path, value) for path, value in flatten(state) if STREAM not in path]
     arrays, structure = jax.tree.flatten((inputs, nest(kept), traced))
     types = tuple((np.shape(x), jnp.result_type(x)) for x in arrays)
+    setting = Setting(streaming=True, max_length=max_length)
 
     def build() -> Tree:
         inputs, state, traced = jax.tree.unflatten(structure, [jnp.zeros(*t) for t in types])
         params = nest((leaf.path, jnp.zeros(leaf.shape, dtype)) for leaf in config._leaves(Param))
-        setting = Setting(streaming=True, max_length=max_length)
         out = _run(config, setting, params, inputs, {**dict(static), **traced, "state": state})
         _, state = out.result if type(out) is _Checked else out
         return nest((path, value) for path, value in flatten(state) if STREAM in path)
 
-    builders = config._programs.setdefault(Setting(streaming=True, max_length=max_length), {})
+    builders = config._programs.setdefault(setting, {})
     caches = builders.setdefault((structure, types, static, jnp.dtype(dtype)), jax.jit(build))()
     return nest([*kept, *flatten(caches)])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from fnn.core import signatures
 from fnn.core.apply import Apply, init_cache, shared_programs
 from fnn.core.errors import ConfigError, describe, suggest
-from fnn.core.fields import FrozenDict, NonNegative, Probability, Size, normalise
+from fnn.core.fields import FrozenDict, NonNegative, Probability, Size, checked
 from fnn.core.initializers import Initializer
 from fnn.core.module import Module
 from fnn.core.parts import Items, Leaf, Param, State, Tree, Variable, allocate, flatten
@@ -37,6 +37,15 @@ class Config(Storable, abstract=True):
     >>> apply(params, jnp.ones(2)).tolist()
     [2.0, 2.0]
     """
+
+    _wanted = "a layer, such as fnn.Relu() or fnn.Lambda(function)"
+
+    if not TYPE_CHECKING:  # so that type checkers still flag the call
+
+        def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+            how = "use apply(params, x), after `params, apply = model.init(key)`"
+            inside = "In a forward, declare it in parts() and call m.name(x)"
+            raise TypeError(f"{type(self).__name__} is a config, not a function: {how}. {inside}")
 
     def parts(self) -> Mapping[str, Any]:
         """Children, lists of them, `Param`s and `State`s by name. By default, the config fields."""
@@ -71,7 +80,7 @@ class Config(Storable, abstract=True):
         Only the inputs' shapes are read. `max_length` bounds the total length of the chunks,
         `state` holds any trained statistics, and `dtype` is that of the parameters.
         """
-        max_length = _checked("max_length", max_length, Size)
+        max_length = checked("max_length", max_length, Size)
         return init_cache(self, inputs, max_length, state or {}, dtype, side)
 
     @functools.cached_property
@@ -81,7 +90,7 @@ class Config(Storable, abstract=True):
 
     def w_scale(self, factor: float) -> "Config":
         """A copy in which every layer's `initializer` is scaled. Norms have none, so they stay."""
-        factor = _checked("factor", factor, NonNegative)
+        factor = checked("factor", factor, NonNegative)
 
         def scaled(layer: Config) -> dict[str, Any]:
             fields = layer._values().items()
@@ -91,7 +100,7 @@ class Config(Storable, abstract=True):
 
     def with_attention_dropout(self, prob: float) -> "Config":
         """A copy in which every attention drops its weights with probability `prob`."""
-        prob = _checked("prob", prob, Probability)
+        prob = checked("prob", prob, Probability)
         return _edit(self, lambda layer: dict.fromkeys(layer._attention_fields(), prob), {})
 
     def _attention_fields(self) -> tuple[str, ...]:
@@ -115,13 +124,13 @@ class Config(Storable, abstract=True):
 
     @functools.cached_property
     def _side_names(self) -> frozenset[str]:
-        below = (part._side_names for _, part in flatten(self._parts) if isinstance(part, Config))
+        below = (child._side_names for child in children(self).values())
         return signatures.side_names(type(self)).union(*below)
 
     @functools.cached_property
     def _programs(self) -> dict[Any, Any]:
         # Users' code may be redefined under an equal config, so it must not share compiled code.
-        return shared_programs(self) if _is_all_ours(self) else {}
+        return shared_programs(self) if is_all_ours(self) else {}
 
     def _leaves(self, kind: type[Variable]) -> Iterator[Leaf]:
         """Every `Param` or every `State` at any depth."""
@@ -194,8 +203,7 @@ class Edited(Wrapper):
     def __post_init__(self) -> None:
         if isinstance(self.layer, Wrapper):
             raise ConfigError(f"got a {type(self.layer).__name__}: edit the layer inside it")
-        known = ["/".join(path) for path, p in flatten(self.layer._parts) if isinstance(p, Config)]
-        for name in self.children.keys() - known:
+        for name in self.children.keys() - (known := children(self.layer).keys()):
             raise ConfigError(f"the layer has no child {name!r}. {suggest(name, known)}")
 
     @functools.cached_property
@@ -215,6 +223,11 @@ class Edited(Wrapper):
         return copy
 
 
+def children(layer: Config) -> dict[str, Config]:
+    """The layers directly inside one, under names such as "up" or "blocks/0"."""
+    return {"/".join(p): part for p, part in flatten(layer._parts) if isinstance(part, Config)}
+
+
 def _edit(value: Any, changes: Callable[[Config], Tree], done: dict[Config, Config]) -> Any:
     """`value` with `changes(layer)` made to the fields of every layer in it."""
     if isinstance(value, Mapping):
@@ -228,44 +241,33 @@ def _edit(value: Any, changes: Callable[[Config], Tree], done: dict[Config, Conf
         new = base.replace(**{**_edit(base._values(), changes, done), **changes(base)})
         if not isinstance(base, Wrapper):
             # Children that `parts()` builds from plain fields have not followed the fields.
-            old, made = dict(flatten(value._parts)), dict(flatten(new._parts))
-            goal = {p: _edit(c, changes, done) for p, c in old.items() if isinstance(c, Config)}
-            if missed := {"/".join(p): child for p, child in goal.items() if made.get(p) != child}:
+            goal = {name: _edit(child, changes, done) for name, child in children(value).items()}
+            made = children(new)
+            if missed := {name: child for name, child in goal.items() if made.get(name) != child}:
                 new = Edited(new, missed)
         done[value] = new
     return done[value]
 
 
-def _checked(name: str, value: Any, hint: Any) -> Any:
-    try:
-        return normalise(value, hint)
-    except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None
-
-
-def _members(value: Any) -> list[Any] | None:
-    if isinstance(value, Mapping):
-        return list(value.values())
-    return list(value) if isinstance(value, tuple) else None
-
-
 def _holds_layers(value: Any) -> bool:
-    members = _members(value)
-    return isinstance(value, Config) or (bool(members) and all(map(_holds_layers, members or ())))
+    if isinstance(items := tuple(value.values()) if isinstance(value, Mapping) else value, tuple):
+        return bool(items) and all(map(_holds_layers, items))
+    return isinstance(value, Config)
 
 
-def _is_all_ours(value: Any) -> bool:
+def is_all_ours(value: Any) -> bool:
+    """Whether a config holds no class or function of a user's, at any depth."""
     if isinstance(value, Value):
-        return is_ours(type(value)) and _is_all_ours(value._values())
-    members = _members(value)
-    return not callable(value) if members is None else all(map(_is_all_ours, members))
+        return is_ours(type(value)) and is_all_ours(value._values())
+    items = tuple(value.values()) if isinstance(value, Mapping) else value
+    return all(map(is_all_ours, items)) if isinstance(items, tuple) else not callable(value)
 
 
 def _checked_parts(parts: Any) -> dict[str, Any]:
     if isinstance(parts, list | tuple):
         parts = Items((str(index), part) for index, part in enumerate(parts))
     if not isinstance(parts, Mapping):
-        raise ConfigError(f"got {describe(parts)} as a part, wanted a layer, Param, State or list")
+        raise ConfigError(f"got {describe(parts)} from parts(), wanted a layer, Param or State")
     checked: dict[str, Any] = Items() if isinstance(parts, Items) else {}
     for name, part in parts.items():
         if not isinstance(name, str) or name[:1] in ("", "_") or "/" in name:

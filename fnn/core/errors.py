@@ -46,4 +46,5 @@ def describe(value: Any) -> str:
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, type):
         return f"the class {value.__name__} (call it to get an instance)"
-    return reprlib.repr(value)
+    name = getattr(value, "__name__", None) if callable(value) else None
+    return f"the function {name}" if name else reprlib.repr(value)

@@ -94,15 +94,14 @@ class FrozenDict(Mapping[str, Any]):
 @memoised
 def annotations(cls: type) -> dict[str, Any]:
     """Each field's annotation. A quoted one that names a local class counts as `Any`."""
-    hints = {}
+    hints: dict[str, Any] = {}
     for field in dataclasses.fields(cls):
-        holder = types.SimpleNamespace(__annotations__={"hint": field.type})
+        holder = types.SimpleNamespace(__annotations__={field.name: field.type})
         scope = getattr(sys.modules.get(cls.__module__), "__dict__", {})
         try:
-            resolved = typing.get_type_hints(holder, scope, {cls.__name__: cls}, True)
+            hints |= typing.get_type_hints(holder, scope, {cls.__name__: cls}, True)
         except NameError:
-            resolved = {"hint": Any}
-        hints[field.name] = resolved["hint"]
+            hints[field.name] = Any
     return hints
 
 
@@ -149,6 +148,14 @@ def normalise(value: Any, hint: Any, stored: bool = False) -> Any:
     return _scalar(value, kind)
 
 
+def checked(name: str, value: Any, hint: Any, stored: bool = False) -> Any:
+    """`normalise`, with errors that name the field or argument."""
+    try:
+        return normalise(value, hint, stored)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
 def _annotated(value: Any, hint: Any, rules: Sequence[Any], stored: bool) -> Any:
     for rule in rules:
         if isinstance(rule, Accept) and not stored:
@@ -184,10 +191,8 @@ def _sequence(value: Any, hints: Sequence[Any], stored: bool) -> tuple[Any, ...]
 
 
 def _untyped(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return FrozenDict((key, normalise(item, Any)) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return normalise(value, tuple)
+    if isinstance(value, Mapping) or type(value) in (list, tuple):
+        return normalise(value, dict[Any, Any] if isinstance(value, Mapping) else tuple)
     try:
         hash(value)
     except TypeError:

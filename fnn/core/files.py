@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import pathlib
+import shutil
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from fnn.core.errors import ConfigError
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 150
+_TOO_DEEP = f"the config is nested deeper than the limit of {MAX_DEPTH} levels"
 
 FilePath = str | os.PathLike[str]
 
@@ -31,7 +33,7 @@ def parse(data: bytes | str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=unique)
     except RecursionError:
-        raise _too_deep() from None
+        raise ConfigError(_TOO_DEEP) from None
     except ValueError as error:
         raise ConfigError(f"not valid JSON: {error}") from error
 
@@ -51,20 +53,18 @@ def check_depth(data: Any) -> None:
         level = [x for node in nodes for x in (node.values() if isinstance(node, dict) else node)]
         if not level:
             return
-    raise _too_deep()
-
-
-def _too_deep() -> ConfigError:
-    return ConfigError(f"the config is nested deeper than the limit of {MAX_DEPTH} levels")
+    raise ConfigError(_TOO_DEEP)
 
 
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[pathlib.Path]:
     """A draft to write, which then replaces the file in one step. A failure leaves the old one."""
     target = pathlib.Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    # In a folder, which also holds whatever temporary files the writer leaves if it is killed.
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp") / "draft"
     try:
-        draft.touch(exist_ok=False)
+        draft.parent.mkdir()
+        draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode
         draft.chmod(0o600)
         yield draft
@@ -77,7 +77,7 @@ def replacing(path: FilePath) -> Iterator[pathlib.Path]:
         error.filename = os.fspath(path)
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def _flush(path: pathlib.Path, flags: int) -> None:

@@ -26,8 +26,10 @@ class Module:
     """
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._parts = scope.config._parts
+        vars(self).update(_scope=scope, _parts=scope.config._parts)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise ConfigError(f"cannot assign to m.{name}: update a State with m.set({name!r}, value)")
 
     @functools.cached_property
     def _inside(self) -> Scope:
@@ -52,7 +54,8 @@ class Module:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._parts:
-            raise _NoSuchPart(f"has no part {name!r}. {suggest(name, self._parts)}")
+            hint = suggest(name, {*self._parts, "train", "rng"})
+            raise _NoSuchPart(f"has no part {name!r}. {hint} Fields are read from self.")
         with self._scope.blamed():
             return _bind(self._inside, name, self._parts[name])
 
@@ -117,9 +120,7 @@ class Module:
         can raise, so the layer must also turn its output to NaN where `ok` is false.
         """
         value = jnp.asarray(value)
-        value = value.astype(
-            jnp.float32 if jnp.issubdtype(value.dtype, jnp.floating) else jnp.int32
-        )
+        value = value.astype("float32" if jnp.issubdtype(value.dtype, jnp.floating) else "int32")
         bits, least = jax.lax.bitcast_convert_type(value, jnp.int32), jnp.iinfo(jnp.int32).min
         offender = jnp.max(jnp.where(ok, least, bits), initial=least)
         if (frame := self._scope.frame).is_current:  # or the verdict could not leave its transform

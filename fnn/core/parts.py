@@ -38,9 +38,8 @@ class Variable(Value):
         self._is_random()  # raises if the initializer lacks a fan
 
     def _is_random(self) -> bool:
-        if not isinstance(self.initializer, Initializer):
-            return True
-        return self.initializer._recipe((self.fan_in, self.fan_out))[0] is not None
+        rule, fans = self.initializer, (self.fan_in, self.fan_out)
+        return not isinstance(rule, Initializer) or rule._recipe(fans)[0] is not None
 
     def _draw(self, key: jax.Array | None, dtype: Any) -> jax.Array:
         shape = self.shape[::-1] if self.transposed else self.shape
@@ -122,10 +121,9 @@ def placements(leaves: Iterable[Leaf], shardings: Any) -> Iterator[tuple[Leaf, A
 
 def allocate(leaves: Iterable[Leaf], key: Any, dtype: Any, shardings: Any = None) -> Tree:
     """Draws each leaf with the key of its path."""
-    if not jnp.issubdtype(dtype, jnp.floating) or jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(
-        dtype
-    ):
-        raise ConfigError(f"got dtype={jnp.dtype(dtype)}, wanted a float; float64 needs JAX's x64")
+    dtype = jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating) or jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ConfigError(f"got dtype={dtype}, wanted a float; float64 needs JAX's x64")
     seed = None if key is None else keys.seed(key)
     arrays = []
     for leaf, sharding in list(placements(leaves, shardings)):

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 STREAM = "stream"  # the key under which a layer's cache sits in the state
 
+_PARTS_HINT = " Its parts are attributes of m, not of self."
+_MASKS_HINT = " True hides: for a tokenizer's mask, pass mask_pad=(attention_mask == 0)."
+_CALL_HINT = "call apply(params, x) after `params, apply = model.init(key)`. A loss's params are {}"
+
 # While `fnn.ir` or `fnn.summary` traces a model, the object through which layers and marked ops are
 # called. It is part of JAX's cache keys, so an observed trace never mixes with an ordinary one.
 observer = jax.make_user_context(None)
@@ -91,7 +95,8 @@ class Scope:
             raise
         except Exception as error:
             if not any("fnn layer" in note for note in getattr(error, "__notes__", ())):
-                error.add_note(f"Raised in the fnn layer {self.title}.")
+                missing = getattr(error, "obj", None) is self.config  # an attribute of `self`
+                error.add_note(f"Raised in the fnn layer {self.title}." + _PARTS_HINT * missing)
             raise
 
     def child(self, name: str) -> "Scope":
@@ -106,7 +111,7 @@ class Scope:
         """Refuses arrays that belong to another model, which would otherwise go unread."""
         for kind, tree in ("params", self.params), ("state", self.state or {}):
             if not isinstance(tree, Mapping):
-                raise ShapeError(f"got {describe(tree)} as {kind}, wanted a dict")
+                raise ShapeError(f"got {describe(tree)} as {kind}, wanted a dict: {_CALL_HINT}")
             for name in tree.keys() - parts.keys() - {STREAM}:
                 raise ShapeError(f"{kind} holds {name!r}, which is no part. {suggest(name, parts)}")
 
@@ -121,11 +126,11 @@ class Scope:
             )
         known = self.frame.side_names
         for name in side.keys() - known:
-            hint = suggest(name, known | signatures.RESERVED.keys())
+            hint = suggest(name.removeprefix("attention_"), known | signatures.RESERVED.keys())
+            hint += _MASKS_HINT * ("mask" in name and "mask_pad" in known)
             raise ConfigError(f"no layer takes the keyword {name!r}. {hint}")
-        return self.replace(
-            side={k: v for k, v in side.items() if v is not None}, train=bool(train)
-        )
+        side = {name: value for name, value in side.items() if value is not None}
+        return self.replace(side=side, train=bool(train))
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         path, scope = self.setting.path, self
@@ -165,9 +170,8 @@ class Scope:
             frame = dataclasses.replace(self.frame, trace=trace, counts=dict(counts), notes=[])
             route = self.route if index is None else (*self.route, index)
             state = None if state is None else nest(flatten(state))
-            y = self.replace(params=params, state=state, frame=frame, route=route).call(
-                method, args
-            )
+            scope = self.replace(params=params, state=state, frame=frame, route=route)
+            y = scope.call(method, args)
             self.frame.counts.update(frame.counts)
             return y, (state, frame.notes)
 

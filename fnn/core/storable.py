@@ -11,6 +11,7 @@ import numpy as np
 from fnn.core import files
 from fnn.core.errors import ConfigError, describe, suggest
 from fnn.core.fields import Mismatch, annotations, spelling
+from fnn.core.files import FilePath
 from fnn.core.value import Value, registered_name
 
 CLASSES: dict[str, type["Storable"]] = {}
@@ -60,9 +61,7 @@ class Storable(Value):
         data = self.decompose(tagged=tagged, per_side_padding=per_side_padding)
         return json.dumps(data, indent=2)
 
-    def save(
-        self, path: files.FilePath, *, tagged: bool = True, per_side_padding: bool = False
-    ) -> None:
+    def save(self, path: FilePath, *, tagged: bool = True, per_side_padding: bool = False) -> None:
         """Writes `to_json()` to a file. If that fails, the old file stays whole."""
         text = self.to_json(tagged=tagged, per_side_padding=per_side_padding)
         files.parse(text)  # never write what is past the limits of `load`
@@ -80,7 +79,7 @@ class Storable(Value):
         return cls.compose(files.parse(data))
 
     @classmethod
-    def load(cls, path: files.FilePath) -> Self:
+    def load(cls, path: FilePath) -> Self:
         """Reads a JSON file."""
         try:
             return cls.load_binary(files.read(path))

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, NoReturn, Self, dataclass_transform
 
 import jax
 import numpy as np
 
 from fnn.core.errors import ConfigError, suggest
-from fnn.core.fields import FUNCTIONS, Mismatch, annotations, memoised, normalise
+from fnn.core.fields import FUNCTIONS, Mismatch, annotations, checked, memoised
 
 LINE_WIDTH = 88
 
@@ -21,6 +21,7 @@ class Value:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=True)
+        cls.__setattr__ = _refuse_change  # type: ignore[method-assign, assignment]
         jax.tree_util.register_static(cls)
         own_init = cls.__init__ is not Value.__init__
         cls.__signature__ = None if own_init else _signature(cls)  # type: ignore[attr-defined]
@@ -35,7 +36,8 @@ class Value:
                 known = {name: given[name] for name in given if name in _fields(cls)}
                 given |= _signature(cls).bind_partial(*args, **known).arguments
         except TypeError as error:
-            raise ConfigError(f"{cls.__name__}{_outline(cls)}: {error}") from None
+            outline = ", ".join(f"{n}=" if f.kw_only else n for n, f in _fields(cls).items())
+            raise ConfigError(f"{cls.__name__}({outline}): {error}") from None
         self._fill(given)
 
     @classmethod
@@ -48,14 +50,13 @@ class Value:
     def _fill(self, given: Mapping[str, Any], stored: bool = False) -> None:
         title, hints = type(self).__name__, annotations(type(self))
         for name in given.keys() - hints.keys():
-            raise ConfigError(f"{title} has no field {name!r}. {suggest(name, hints)}")
+            hint = "Annotate it to make it one." if hasattr(self, name) else suggest(name, hints)
+            raise ConfigError(f"{title} has no field {name!r}. {hint}")
         for name, field in _fields(type(self)).items():
             if (value := given[name] if name in given else _default(field)) is dataclasses.MISSING:
                 raise ConfigError(f"{title} needs the field {name!r}")
-            try:
-                vars(self)[name] = normalise(value, hints[name], stored and name in given)
-            except ConfigError as error:
-                raise ConfigError(f"{title}.{name}: {error}") from None
+            is_stored = stored and name in given
+            vars(self)[name] = checked(f"{title}.{name}", value, hints[name], is_stored)
         try:
             self.__post_init__()
             self._finish()
@@ -72,7 +73,7 @@ class Value:
     def _coerce(cls, value: Any) -> Self:
         """The instance that a field's Python value stands for."""
         if not isinstance(value, cls):
-            raise Mismatch(value, f"an instance of {cls.__name__}")
+            raise Mismatch(value, vars(cls).get("_wanted", f"an instance of {cls.__name__}"))
         return value
 
     def _values(self) -> dict[str, Any]:
@@ -115,6 +116,11 @@ class Value:
         return _render(self, 0)
 
 
+def _refuse_change(self: Value, name: str, value: Any) -> NoReturn:
+    hint = "replace() gives a changed copy, and a layer declares its children and state in parts()"
+    raise dataclasses.FrozenInstanceError(f"cannot set {name!r}: a config is immutable. {hint}")
+
+
 def _with_field(self: Value, name: str, value: Any) -> Value:
     return self.replace(**{name: value})
 
@@ -137,11 +143,6 @@ def _signature(cls: type) -> inspect.Signature:
         default = new.empty if _default(field) is dataclasses.MISSING else _default(field)
         parameters.append(new(name, kind, default=default))
     return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))
-
-
-def _outline(cls: type) -> str:
-    names = [f"{name}=" if field.kw_only else name for name, field in _fields(cls).items()]
-    return f"({', '.join(names)})"
 
 
 def typed(value: Any) -> Any:

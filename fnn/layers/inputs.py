@@ -1,6 +1,7 @@
 """The checks that layers make on their inputs. The core adds the layer's path to each error."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -27,7 +28,9 @@ def each(forward: Forward) -> Forward:
 
 def array(x: Any, name: str = "input") -> jax.Array:
     if not (hasattr(x, "shape") and hasattr(x, "dtype")) and not isinstance(x, int | float):
-        raise ShapeError(f"got a {type(x).__name__} as the {name}, wanted an array")
+        paired = isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict)
+        hint = ". With state=, unpack the result: y, state = apply(...)" * paired
+        raise ShapeError(f"got a {type(x).__name__} as the {name}, wanted an array{hint}")
     return jnp.asarray(x)
 
 
@@ -39,7 +42,9 @@ def floats(x: Any, *last_axes: int | str, name: str = "input") -> jax.Array:
     pairs = zip(reversed(last_axes), reversed(x.shape), strict=False)
     if x.ndim < len(last_axes) or any(not isinstance(a, str) and a != b for a, b in pairs):
         wanted = ", ".join(map(str, ("...", *last_axes)))
-        raise ShapeError(f"got {describe(x)} as the {name}, wanted shape [{wanted}]")
+        hint = ". A list of numbers must be made an array first" * (x.ndim == 0)
+        hint += ". Is a Flatten missing?" * (x.ndim > 2 and last_axes == (math.prod(x.shape[1:]),))
+        raise ShapeError(f"got {describe(x)} as the {name}, wanted shape [{wanted}]{hint}")
     return x
 
 

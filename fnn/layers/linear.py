@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.core.config import Config
+from fnn.core.errors import ShapeError, describe
 from fnn.core.fields import Size
 from fnn.core.initializers import DEFAULT, Initializer, Normal, Ones, Orthogonal, Zeros
 from fnn.core.module import Module
@@ -99,7 +100,10 @@ class Embedding(Config):
     @each
     def forward(self, m: Module, x: jax.Array) -> jax.Array:
         if jnp.issubdtype(inputs.array(x).dtype, jnp.floating):
-            return linear(inputs.floats(x, self.n_embedding, name="soft ids"), m.weight, None)
+            if jnp.shape(x)[-1:] != (self.n_embedding,):
+                wanted = f"integer ids, or soft ids of shape [..., {self.n_embedding}]"
+                raise ShapeError(f"got {describe(inputs.array(x))}, wanted {wanted}")
+            return linear(inputs.array(x), m.weight, None)
         ids = as_index(inputs.integers(x, "ids"))
         message = f"got the id {{}}, wanted ids from 0 to {self.n_embedding - 1}"
         m.require((ids >= 0) & (ids < self.n_embedding), message, ids)

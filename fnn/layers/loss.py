@@ -68,8 +68,11 @@ class CrossEntropy(Config):
         self, m: Module, output: Any, /, target: Any = None, *, reduction: Any = "mean"
     ) -> jax.Array:
         output, target = pair(output, target)
+        output, target = inputs.array(output, "output"), inputs.array(target, "target")
+        if target.ndim > output.ndim:
+            got = f"{describe(output)} as the output and {describe(target)} as the target"
+            raise ShapeError(f"got {got}, wanted the scores first: apply({{}}, scores, labels)")
         scores = inputs.floats(output, "classes", name="output")
-        target = inputs.array(target, "target")
         soft = jnp.issubdtype(target.dtype, jnp.floating)
         if scores.shape[-1] == 0:
             raise ShapeError(f"got {describe(scores)} as the output, wanted at least one class")

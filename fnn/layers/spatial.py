@@ -71,7 +71,8 @@ class Spatial(Config, abstract=True):
             space = ["depth", "height", "width"][-rank:] if rank > 1 else ["length"]
             axes = [*space, channels or "channels"] if last else [channels or "channels", *space]
             swapped = x.ndim > rank and x.shape[there] == channels
-            hint = f"; or use channels_last={not last}" * swapped
+            lone = f"; add a channel axis, as in x[{'...' if last else ':'}, None]"
+            hint = f"; or use channels_last={not last}" if swapped else lone * (channels == 1)
             raise ShapeError(f"got {describe(x)}, wanted [..., {', '.join(map(str, axes))}]{hint}")
         if 0 in self._space(x):
             raise ShapeError(f"got {describe(x)}, wanted at least one position on each axis")

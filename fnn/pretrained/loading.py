@@ -24,6 +24,7 @@ from fnn.pretrained.sentences import sentence_head
 from fnn.pretrained.source import Settings, Source
 from fnn.pretrained.weights import FLOATS, Tensor, aligned_empty, list_tensors
 from fnn.tools.surgery import layers
+from fnn.tools.trees import declared
 
 FAMILIES = {
     "bert": bert.BERT,
@@ -120,7 +121,7 @@ def _tie(
     model: Config, family: Family, tensors: Mapping[str, Tensor]
 ) -> tuple[Config, dict[str, Tensor]]:
     """A file holds a tied weight under either name or both. Two that differ stay apart."""
-    tensors, paths = dict(tensors), {"/".join(leaf.path) for leaf in model._leaves(Param)}
+    tensors, paths = dict(tensors), declared(model)
     for alias, origin in family.ties.items():
         copy_name, name = (_stored_as(family, path)[0][0] for path in (alias, origin))
         if copy := tensors.get(copy_name):

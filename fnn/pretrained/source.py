@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 from fnn.core.errors import CheckpointError, ConfigError, describe
-from fnn.core.fields import normalise
+from fnn.core.fields import checked
 from fnn.core.files import FilePath
 from fnn.extras import library
 
@@ -77,10 +77,7 @@ class Settings:
     def get(self, key: str, hint: Any, default: Any = dataclasses.MISSING) -> Any:
         if self.values.get(key) is None and default is not dataclasses.MISSING:
             return default
-        try:
-            return normalise(self.values.get(key), hint)
-        except ConfigError as error:
-            raise ConfigError(f"{self.title}: {key}: {error}") from None
+        return checked(f"{self.title}: {key}", self.values.get(key), hint)
 
     def choice(self, key: str, options: Mapping[Any, Any], default: Any = None) -> Any:
         """What `options` holds for the key's value."""

@@ -1,31 +1,21 @@
 """Reads safetensors files, a few rows at a time."""
 
-import contextlib
 import math
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import safetensors
 
 from fnn.core.errors import CheckpointError
 from fnn.pretrained.source import Settings, Source
+from fnn.tensor_file import open_any
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ("F64", "F32", "F16", "BF16")
 CHUNK = 2**20  # elements
 ALIGNMENT = 64  # bytes; JAX's CPU backend adopts such an array without a copy
-
-
-@contextlib.contextmanager
-def _opened(path: pathlib.Path) -> Iterator[Any]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
-    except (safetensors.SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path}: cannot be read as safetensors: {error}") from error
 
 
 class Tensor(NamedTuple):
@@ -41,7 +31,7 @@ class Tensor(NamedTuple):
         step = max(CHUNK // math.prod(self.shape[1:]), 1) if self.shape[1:] else self.shape[0]
         for start in range(0, self.shape[0], step):
             rows = slice(start, min(start + step, self.shape[0]))
-            with _opened(self.file) as file:
+            with open_any(self.file, "mmap") as file:
                 values = file.get_slice(self.name)[rows]
             yield rows, values
 
@@ -62,7 +52,7 @@ def list_tensors(source: Source, prefix: str) -> dict[str, Tensor]:
     """Every tensor, by its name without `prefix` and in today's spelling."""
     tensors: dict[str, Tensor] = {}
     for path in _files(source):
-        with _opened(path) as file:
+        with open_any(path, "mmap") as file:
             for stored in file.keys():  # noqa: SIM118 (it is no dict)
                 name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored))
                 if (name := name.removeprefix(prefix)) in tensors:

@@ -4,21 +4,21 @@ import jax.numpy as jnp
 
 from fnn.core.config import Config
 from fnn.core.errors import CheckpointError
-from fnn.core.parts import Param, Tree
+from fnn.core.parts import Tree
 from fnn.layers.lora import Lora
 from fnn.layers.wrappers import Tied
 from fnn.ops.numerics import widen
 from fnn.tools.paths import join
 from fnn.tools.surgery import layers, rewrite
-from fnn.tools.trees import by_path, from_paths, misfits
+from fnn.tools.trees import by_path, declared, from_paths, misfits
 
 __all__ = ["merge_lora"]
 
 
 def merge_lora(model: Config, params: Tree) -> tuple[Config, Tree]:
     """The same function, with a `Linear` for each `Lora`. A tied weight that changes is untied."""
-    arrays, shapes = by_path(params), {"/".join(x.path): x.shape for x in model._leaves(Param)}
-    if faults := misfits(arrays, shapes, "params"):
+    arrays = by_path(params)
+    if faults := misfits(arrays, declared(model), "params"):
         raise CheckpointError("\n  ".join(["wanted the adapters merged with the rest", *faults]))
     adapted = {path: x for path, x in layers(model).items() if isinstance(x, Lora)}
     tied = {path: x for path, x in layers(model, (Tied,)).items() if isinstance(x, Tied)}
@@ -33,9 +33,7 @@ def merge_lora(model: Config, params: Tree) -> tuple[Config, Tree]:
         weight = arrays[join(path, "weight")]
         arrays[join(path, "weight")] = (widen(weight) + change).astype(weight.dtype)
     model = rewrite(model, Lora, lambda lora: lora.linear)
-    return model, from_paths(
-        {p: arrays[p] for p in ("/".join(x.path) for x in model._leaves(Param))}
-    )
+    return model, from_paths({path: arrays[path] for path in declared(model)})
 
 
 def _without_adapted_ties(tied: Tied) -> Config:

@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fnn.core.config import Config, Edited, Wrapper
+from fnn.core.config import Config, Edited, Wrapper, children
 from fnn.core.value import typed
 from fnn.layers.containers import Parallel, Sequential
 from fnn.tools import paths
-from fnn.tools.surgery import children
+from fnn.tools.surgery import unedited
 
 __all__ = ["Difference", "diff", "fingerprint"]
 
@@ -35,7 +35,7 @@ def diff(a: Config, b: Config) -> list[Difference]:
 def _differences(a: Any, b: Any, path: str) -> Iterator[Difference]:
     if a == b:
         return
-    base_a, base_b = (x.layer if isinstance(x, Edited) else x for x in (a, b))
+    base_a, base_b = unedited(a), unedited(b)
     if type(base_a) is not type(base_b):
         yield Difference(path, None, a, b)
         return

@@ -11,14 +11,16 @@ import numpy as np
 
 from fnn.core import keys
 from fnn.core.config import Config
-from fnn.core.errors import ConfigError, ShapeError, describe
+from fnn.core.errors import ConfigError, ShapeError, describe, suggest
 from fnn.core.fields import Count, NonNegative, Probability, Require, Size
 from fnn.core.parts import Tree
+from fnn.core.signatures import RESERVED
 from fnn.core.value import Value
 from fnn.layers.wrappers import Repeat
 from fnn.ops.sampling import sample
 from fnn.tools import prompts, streaming
 from fnn.tools.surgery import layers, unroll
+from fnn.tools.trees import require_model
 
 __all__ = ["generate", "generate_steps"]
 
@@ -36,6 +38,8 @@ def generate(
     - `stop_tokens` end a row, which keeps the token and is then filled with `pad_token`. They
       default to the model's field of that name, and `pad_token` to the first of them.
     - `mask_pad`, or a tokenizer's `attention_mask`, marks padding on either side.
+    - `cache_length` rounds the cache up to a multiple of that many tokens, and reads the prompt in
+      chunks of one size. Prompts that grow, as in a chat, then share one compilation.
     - `state` holds trained statistics. Any other keyword is a side input, such as `memory`.
 
     >>> model = fnn.Sequential(fnn.Embedding(9, 4), fnn.Linear(4, 9))
@@ -72,6 +76,7 @@ class Generation(Value):
     top_p: Annotated[Probability, Require(lambda p: p > 0, "a number above 0")] | None = None
     stop_tokens: Sequence[Count] | Count | None = None
     pad_token: int | None = None
+    cache_length: Size | None = None
 
     def __post_init__(self) -> None:
         if not self.temperature and (self.top_k or self.top_p):
@@ -103,8 +108,14 @@ class _Run:
         attention_mask: Any = None,
         **side: Any,
     ) -> None:
+        require_model(model)
         own = {name: side.pop(name) for name in Generation(0)._values() if name in side}
         options = Generation(max_new_tokens, **own)
+        known = model._side_names.union(RESERVED, streaming.PER_POSITION, streaming.PER_PAIR)
+        for name in side.keys() - known:
+            meant = "max_new_tokens" if name == "max_length" else name  # as in transformers
+            hint = suggest(meant, [*options._values(), "key", "state", "attention_mask"])
+            raise ConfigError(f"neither generate nor a layer takes the keyword {name!r}. {hint}")
         if options.temperature and key is None:
             raise ConfigError("sampling needs a key: pass key=jax.random.key(...)")
         for name in side.keys() & {*streaming.PER_POSITION, *streaming.PER_PAIR}:
@@ -133,12 +144,15 @@ class _Run:
             raise ConfigError("got a padded prompt, but a layer of the model ignores mask_pad")
 
         # The loop reads the last token itself, so these passes need no logits.
-        sizes = prompts.chunk_sizes(model, ids.shape[1] - 1, kept["may_pad"])
+        unit = options.cache_length
+        sizes = prompts.chunk_sizes(model, ids.shape[1] - 1, kept["may_pad"], even=bool(unit))
         extra = ((0, 0), (sum(sizes) + 1 - ids.shape[1], 0))
         chunks, padding = np.pad(ids, extra, "edge"), np.pad(padding, extra, constant_values=True)
         dtype = jnp.result_type(*jax.tree.leaves(params), 1.0)
         room = prompts.rounded(max_new_tokens)
         length = prompts.rounded(sum(sizes)) + room
+        if unit:
+            length = -(-(sum(sizes) + room) // unit) * unit
         cache = model.init_cache(ids[:, -1:], max_length=length, state=state, dtype=dtype, **side)
         trained = {id(x) for x in jax.tree.leaves(state)}  # the caller's, so not to be donated
         cache = jax.tree.map(lambda x: jnp.copy(x) if id(x) in trained else x, cache)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnn.core.config import Config, _is_all_ours
+from fnn.core.config import Config, is_all_ours
 from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.parts import Tree
 from fnn.core.storable import is_ours
@@ -15,15 +15,20 @@ from fnn.layers.wrappers import Precision
 from fnn.tools import streaming
 from fnn.tools.surgery import layers
 
-MAX_CHUNK = 512
+MAX_CHUNK, EVEN_CHUNK = 512, 64
 _PROBE = 5  # tokens
 
 
 def checked(ids: Any, mask_pad: Any, attention_mask: Any) -> tuple[np.ndarray, np.ndarray]:
     """The ids `[batch, time]` and their padding, with each row's padding moved to its left."""
-    ids = np.asarray(ids)
+    if isinstance(ids, jax.core.Tracer):
+        raise ConfigError("got a traced prompt: call generate outside jit, as it compiles itself")
+    given, ids = ids, np.asarray(ids)
     if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
-        raise ShapeError(f"got {describe(ids)} as the prompt, wanted integers [batch, time]")
+        raise ShapeError(
+            f"got {describe(given)} as the prompt, wanted integers [batch, time], such as a "
+            "tokenizer's batch['input_ids']"
+        )
     if attention_mask is not None:
         if mask_pad is not None or not np.isin(attention_mask, (0, 1)).all():
             raise ShapeError("wanted either mask_pad, or an attention_mask of zeros and ones")
@@ -58,15 +63,18 @@ def rounded(length: int) -> int:
     return max(16, -(-length // step) * step)
 
 
-def chunk_sizes(model: Config, length: int, may_pad: bool) -> list[int]:
-    """Chunks of a few sizes that cover `length` tokens. With `may_pad`, the first has room left."""
+def chunk_sizes(model: Config, length: int, may_pad: bool, even: bool) -> list[int]:
+    """Chunks of a few sizes, or of one if `even`, that cover `length` tokens.
+
+    With `may_pad`, the first has room left.
+    """
     if any(isinstance(layer, Cache) for layer in layers(model).values()):
         return [1] * length  # a longer chunk could push out keys that its own queries need
-    full, rest = divmod(length, MAX_CHUNK)
-    first = (
-        [rounded(rest)] if may_pad else [1 << n for n in range(rest.bit_length()) if rest >> n & 1]
-    )
-    return first * (rest > 0) + [MAX_CHUNK] * full
+    size = EVEN_CHUNK if even else MAX_CHUNK
+    full, rest = divmod(length, size)
+    exact = [1 << n for n in range(rest.bit_length()) if rest >> n & 1]
+    first = [size if even else rounded(rest)] if may_pad and rest else exact
+    return first + [size] * full
 
 
 def masked(model: Config, padding: Any) -> Tree:
@@ -79,7 +87,7 @@ def skips_padding(model: Config, params: Tree, state: Tree, ids: np.ndarray, sid
 
     fnn's own layers are known to keep both rules. A user's `forward` is tried on a few tokens.
     """
-    if _is_all_ours(model):
+    if is_all_ours(model):
         return True
     logits = jax.eval_shape(
         lambda p, s: model.apply(p, ids[:, -1:], state=s, **side), params, state

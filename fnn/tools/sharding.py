@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fnn.core.config import Config
+from fnn.core.config import Config, children
 from fnn.core.errors import ConfigError, describe, suggest
-from fnn.core.parts import Param, Tree
+from fnn.core.parts import Tree
 from fnn.layers.activation import SwiGlu
 from fnn.layers.attention import MultiHeadAttention
 from fnn.layers.containers import Sequential
@@ -19,8 +19,8 @@ from fnn.layers.linear import Linear
 from fnn.layers.lora import Lora
 from fnn.layers.transformer import PositionWiseFeedForward
 from fnn.tools import paths
-from fnn.tools.surgery import children, layers
-from fnn.tools.trees import by_path, from_paths
+from fnn.tools.surgery import layers
+from fnn.tools.trees import by_path, declared, from_paths
 
 __all__ = ["fully_sharded", "shardings", "shardings_like", "tensor_parallel"]
 
@@ -40,11 +40,9 @@ def shardings(model: Config, mesh: Any, *rules: Specs | Rule) -> Tree:
     >>> fnn.shardings(fnn.Linear(4, 8), mesh, {"weight": jax.P("data")})["weight"].spec[0]
     'data'
     """
-    if not isinstance(model, Config):
-        raise ConfigError(f"got {describe(model)} as the model, wanted a config")
+    leaves = declared(model)
     if not isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
         raise ConfigError(f"got {describe(mesh)} as the mesh, wanted one from jax.make_mesh")
-    leaves = {"/".join(leaf.path): leaf for leaf in model._leaves(Param)}
     specs = {path: jax.P(*[None] * len(leaf.variable.shape)) for path, leaf in leaves.items()}
     for rule in rules:
         changes = rule(model, mesh, specs) if callable(rule) else _by_globs(rule, specs)
@@ -67,8 +65,8 @@ def fully_sharded(axis: Axes) -> Rule:
 
     def rule(model: Config, mesh: Any, specs: Specs) -> Specs:
         size, changes = _size(mesh, axis, "fully_sharded"), {}
-        for leaf in model._leaves(Param):
-            spec = list(specs[path := "/".join(leaf.path)])
+        for path, leaf in declared(model).items():
+            spec = list(specs[path])
             free = [i for i, n in enumerate(leaf.variable.shape) if not spec[i] and n % size == 0]
             if free and set(jax.tree.leaves(axis)).isdisjoint(jax.tree.leaves(spec)):
                 spec[free[0]] = axis

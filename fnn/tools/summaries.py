@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fnn.core.config import Config, Wrapper
-from fnn.core.errors import ConfigError, describe, suggest
-from fnn.core.parts import Leaf, Param, Path, State, flatten, nest
+from fnn.core.config import Config, Wrapper, children
+from fnn.core.errors import ConfigError, suggest
+from fnn.core.parts import Leaf, Param, Path, State, nest
 from fnn.ir.calls import Call, calls
 from fnn.tools import summary_views
+from fnn.tools.trees import require_model
 
 __all__ = ["summary"]
 
@@ -68,8 +69,10 @@ def summary(model: Config, /, *inputs: Any, dtype: DTypeLike = jnp.float32, **si
     >>> found.parameters, found.bytes, found.flops, found["1"].output.shape
     (20, 80, 120, (4, 5))
     """
-    if not isinstance(model, Config):
-        raise ConfigError(f"got {describe(model)}, wanted a model's config")
+    require_model(model)
+    for x in inputs[:1]:
+        if type(x) is tuple and x and all(type(size) is int for size in x):
+            raise ConfigError(f"got a shape, wanted an array: jax.ShapeDtypeStruct({x}, 'float32')")
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ConfigError(f"got dtype={jnp.dtype(dtype)}, wanted a float")
     params, state = list(model._leaves(Param)), list(model._leaves(State))
@@ -115,8 +118,8 @@ class _Tally:
 
     def row(self, path: Path) -> Summary:
         config, call = self.layers[path], self.calls.get(path)
-        children = {"/".join(name): self.row(path + name) for name, _ in _children(config)}
-        below = children.values()
+        rows = {name: self.row((*path, *name.split("/"))) for name in children(config)}
+        below = rows.values()
         return Summary(
             "/".join(path),
             _title(config),
@@ -125,18 +128,14 @@ class _Tally:
             self.bytes[path] + sum(row.bytes for row in below),
             self.flops[path] + sum(row.flops for row in below),
             call.is_exact if call else all(row.is_exact for row in below),
-            children,
+            rows,
         )
-
-
-def _children(config: Config) -> Iterator[tuple[Path, Config]]:
-    return ((name, part) for name, part in flatten(config._parts) if isinstance(part, Config))
 
 
 def _layers(config: Config, path: Path) -> Iterator[tuple[Path, Config]]:
     yield path, config
-    for name, child in _children(config):
-        yield from _layers(child, path + name)
+    for name, child in children(config).items():
+        yield from _layers(child, (*path, *name.split("/")))
 
 
 def _bare(config: Config | None) -> Config | None:

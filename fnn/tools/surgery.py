@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fnn.core.config import Config, Edited, Wrapper
+from fnn.core.config import Config, Edited, Wrapper, children
 from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.parts import Tree, flatten, nest
 from fnn.core.scope import STREAM
@@ -14,21 +14,16 @@ from fnn.layers.containers import Parallel, Sequential, Unrolled
 from fnn.layers.wrappers import Repeat, Vmap
 from fnn.tools import paths
 from fnn.tools.paths import Where
-from fnn.tools.trees import merge
+from fnn.tools.trees import merge, require_model
 
 __all__ = ["rewrite", "unroll"]
-
-
-def children(layer: Config) -> dict[str, Config]:
-    """The layers directly inside one, under names such as "up" or "blocks/0"."""
-    return {"/".join(p): part for p, part in flatten(layer._parts) if isinstance(part, Config)}
 
 
 def _is_wrapper(layer: Config) -> bool:
     return isinstance(layer, Wrapper) and not isinstance(layer, Edited)
 
 
-def _base(layer: Any) -> Config:
+def unedited(layer: Any) -> Config:
     return layer.layer if isinstance(layer, Edited) else layer
 
 
@@ -38,12 +33,11 @@ def layers(model: Config, kinds: tuple[type, ...] = ()) -> dict[str, Config]:
     def walk(layer: Any, path: str) -> Iterator[tuple[str, Config]]:
         while _is_wrapper(layer) and not isinstance(layer, kinds):
             layer = layer.layer
-        yield path, _base(layer)
+        yield path, unedited(layer)
         for name, child in children(layer).items():
             yield from walk(child, paths.join(path, name))
 
-    if not isinstance(model, Config):
-        raise ConfigError(f"got {describe(model)}, wanted a model")
+    require_model(model)
     return dict(walk(model, ""))
 
 
@@ -80,7 +74,7 @@ def with_children(layer: Config, goal: Mapping[str, Config]) -> Config:
     """The layer with these children: through its fields where they hold them, or else `Edited`."""
     if children(layer) == goal:
         return layer
-    base = _base(layer)
+    base = unedited(layer)
     if isinstance(base, Sequential | Parallel):
         fields = {"layers": tuple(goal.values())}
     else:
@@ -117,7 +111,7 @@ def _unrolled(layer: Any) -> Config:
     if _is_wrapper(layer):
         return layer.replace(layer=_unrolled(layer.layer))
     goal: dict[str, Any] = {name: _unrolled(child) for name, child in children(layer).items()}
-    if is_ours(type(base := _base(layer))) and base._values().get("scan"):
+    if is_ours(type(base := unedited(layer))) and base._values().get("scan"):
         copies = children(goal.pop("layers"))
         layer, goal = base.replace(scan=False), goal | {f"layers/{i}": copies[i] for i in copies}
     return with_children(layer, goal)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fnn.core.config import Config
 from fnn.core.errors import CheckpointError, ConfigError, describe
-from fnn.core.parts import Leaf, Param, State, Tree, allocate, flatten, nest
+from fnn.core.parts import Leaf, Param, State, Tree, Variable, allocate, flatten, nest
 from fnn.tools import paths
 from fnn.tools.paths import Where
 
@@ -24,6 +24,17 @@ def by_path(tree: Mapping[str, Any]) -> dict[str, Any]:
 def from_paths(leaves: Mapping[str, Any]) -> Tree:
     """The inverse of `by_path`."""
     return nest((tuple(path.split("/")), leaf) for path, leaf in leaves.items())
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, Config):
+        raise ConfigError(f"got {describe(model)} as the model, wanted an fnn.Config")
+
+
+def declared(model: Config, kind: type[Variable] = Param) -> dict[str, Leaf]:
+    """A model's parameters, or its state, under the paths that `by_path` gives their arrays."""
+    require_model(model)
+    return {"/".join(leaf.path): leaf for leaf in model._leaves(kind)}
 
 
 def select(params: Mapping[str, Any], where: Where) -> Tree:
@@ -87,7 +98,7 @@ def transfer(
     start as `model.init(key)` draws them. One `CheckpointError` lists all that still does not fit.
     """
     old = [by_path(params), by_path(state or {})]
-    wanted = [{"/".join(x.path): x for x in model._leaves(kind)} for kind in (Param, State)]
+    wanted = [declared(model, Param), declared(model, State)]
     dropped = set(paths.choose(old[0] | old[1], drop, below=True))
     drawn = set(paths.choose(wanted[0] | wanted[1], fresh, below=True))
     moves = _moves([path for path in old[0] | old[1] if path not in dropped], rename or {})
@@ -95,8 +106,8 @@ def transfer(
         {moves[path]: x for path, x in tree.items() if path in moves and moves[path] not in drawn}
         for tree in old
     ]
-    shapes = [{p: x.shape for p, x in leaves.items() if p not in drawn} for leaves in wanted]
-    if faults := misfits(kept[0], shapes[0], "params") + misfits(kept[1], shapes[1], "state"):
+    given = [{p: x for p, x in leaves.items() if p not in drawn} for leaves in wanted]
+    if faults := misfits(kept[0], given[0], "params") + misfits(kept[1], given[1], "state"):
         hint = "Name new arrays in fresh=, old ones in drop=, and moved ones in rename="
         raise CheckpointError("\n  ".join([f"the arrays do not fit the model. {hint}", *faults]))
     dtypes = {x.dtype for x in kept[0].values()}
@@ -109,13 +120,14 @@ def transfer(
     return complete(kept[0], wanted[0]), complete(kept[1], wanted[1])
 
 
-def misfits(arrays: Mapping[str, Any], shapes: Mapping[str, Sequence[int]], kind: str) -> list[str]:
+def misfits(arrays: Mapping[str, Any], leaves: Mapping[str, Leaf], kind: str) -> list[str]:
     """A line for each array that is missing, extra or misshapen."""
+    shapes = {path: leaf.shape for path, leaf in leaves.items()}
     faults = [f"missing from {kind}: {p} {list(s)}" for p, s in shapes.items() if p not in arrays]
     for path, x in arrays.items():
         if path not in shapes:
             faults.append(f"extra in {kind}: {path} {describe(x)}")
-        elif getattr(x, "shape", None) != tuple(shapes[path]):
+        elif getattr(x, "shape", None) != shapes[path]:
             faults.append(f"misshapen in {kind}: {path} {describe(x)}, wanted {list(shapes[path])}")
     return faults
 

@@ -1,13 +1,14 @@
 """Draws batches from a function or an iterable, and finds its place in them again."""
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from fnn.core.errors import CheckpointError, ConfigError, describe
+from fnn.training.arguments import is_function
 
 Batches = Callable[[int], Any] | Iterable[Any]
 
@@ -22,11 +23,7 @@ class Feed:
     """`feed(step)` is the next batch. An iterable that can start again does, for another epoch."""
 
     def __init__(self, batches: Batches) -> None:
-        wrong = isinstance(batches, Mapping | str | np.ndarray | jax.Array)
-        self._is_function = callable(batches) and not isinstance(batches, Iterable)
-        if wrong or not any(hasattr(batches, x) for x in ("__call__", "__iter__", "__getitem__")):
-            got = describe(batches)
-            raise ConfigError(f"got {got} as batches, wanted a function of the step or an iterable")
+        self._is_function = is_function(batches)
         self._batches: Any = batches
         self._open: Any = None
 
@@ -91,15 +88,6 @@ def owned(batch: Any) -> Any:
         return jax.tree.map(plain, dict(node)) if isinstance(node, Mapping) else own(node)
 
     return jax.tree.map(plain, batch)
-
-
-def repeatable(batches: Iterable[Any] | None) -> Iterable[Any] | None:
-    if isinstance(batches, Iterator | Mapping) or callable(batches):
-        raise ConfigError(
-            f"got {describe(batches)} as eval_batches, wanted a list of batches or a loader: "
-            "something to go through more than once"
-        )
-    return batches
 
 
 def _from_torch(x: Any) -> Any:

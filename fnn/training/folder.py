@@ -20,10 +20,10 @@ from fnn.core.config import Config
 from fnn.core.errors import CheckpointError, describe
 from fnn.core.files import FilePath
 from fnn.layers.containers import Sequential
-from fnn.tools.trees import by_path, from_paths
+from fnn.tools.trees import by_path
 from fnn.training import layout
 from fnn.training.history import History, Table
-from fnn.training.step import Run, typed
+from fnn.training.step import Run, divided, typed
 
 _NAME = re.compile(r"step-(\d+)\.(safetensors|orbax)")
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
@@ -97,9 +97,7 @@ class Folder:
         shapes = self._shapes
         places = shapes.step.sharding and jax.tree.map(lambda x: x.sharding, shapes.params)
         _, params, state = load(path, model=self._model, shardings=places)
-        arrays = by_path(params)
-        trained, frozen = (from_paths({p: arrays[p] for p in by_path(x)}) for x in shapes[:2])
-        return Run(trained, frozen, state, *load_extra(path, "run", like=_rest(shapes)))
+        return Run(*divided(params, shapes), state, *load_extra(path, "run", like=_rest(shapes)))
 
     def _read_orbax(self, path: pathlib.Path) -> Run:
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fnn.core.config import Config
 from fnn.core.errors import ConfigError, ShapeError, describe, suggest
-from fnn.core.parts import Param, Tree
+from fnn.core.parts import Tree
 from fnn.tools.sharding import Rule, Specs, shardings
-from fnn.tools.trees import by_path
+from fnn.tools.trees import by_path, declared
 
 
 class OneDevice:
@@ -106,6 +106,8 @@ def put(x: Any, sharding: Any) -> jax.Array:
 
 def check_rows(batch: Any, accumulate: int, parts: int) -> None:
     """Refuses a batch that cannot be split evenly."""
+    if accumulate * parts == 1:
+        return
     sizes = {np.shape(x)[0] for x in jax.tree.leaves(batch) if np.ndim(x)}
     if len(sizes) > 1 or max(sizes, default=1) % (accumulate * parts):
         raise ShapeError(
@@ -124,7 +126,7 @@ def of_arrays(params: Tree) -> tuple[Mesh | None, Rule | None]:
     }
 
     def rule(model: Config, mesh: Any, specs: Specs) -> Specs:
-        stacked = {"/".join(leaf.path): len(leaf.stacks) for leaf in model._leaves(Param)}
+        stacked = {path: len(leaf.stacks) for path, leaf in declared(model).items()}
         return {p: PartitionSpec(*s.spec[stacked[p] :]) for p, s in placed.items() if p in stacked}
 
     mesh: Any = next((sharding.mesh for sharding in placed.values()), None)

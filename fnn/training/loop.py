@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +14,14 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from fnn.core.config import Config, _checked
+from fnn.core.config import Config
 from fnn.core.errors import ConfigError
-from fnn.core.fields import Count, Size
+from fnn.core.fields import Count, Size, checked
 from fnn.core.files import FilePath
 from fnn.core.parts import Tree
 from fnn.tools.paths import Where
 from fnn.tools.trees import merge
-from fnn.training import feeding, layout, nonfinite
+from fnn.training import arguments, layout, nonfinite
 from fnn.training.feeding import Batches, Feed, RanOut
 from fnn.training.folder import Folder
 from fnn.training.history import History
@@ -113,11 +113,14 @@ def fit(
     >>> result.params["weight"].tolist()
     [[3.0]]
     """
-    steps = _checked("steps", steps, Count)
+    steps = checked("steps", steps, Count)
     periods = {"eval_every": eval_every, "callback_every": callback_every, "save_every": save_every}
-    periods = {name: _checked(name, value, Size) for name, value in periods.items()}
-    keep, feed = _checked("keep", keep, Size), Feed(batches)
-    eval_batches = feeding.repeatable(eval_batches)
+    periods = {name: checked(name, value, Size) for name, value in periods.items()}
+    keep, feed = checked("keep", keep, Size), Feed(batches)
+    arguments.require_batches(batches)
+    arguments.require_eval_batches(eval_batches)
+    if callback is not None:
+        arguments.require_function(callback, "callback", "report")
     if params is not None and rules is None:
         found, placed = layout.of_arrays(params)
         mesh, rules = (found, placed) if mesh in (None, found) else (mesh, None)
@@ -137,7 +140,19 @@ def fit(
         run, history = step.start(key, params, state), History()
         nonfinite.check_params(run)
     loop = _Loop(step, run, history, feed, shown, folder, eval_batches, callback, **periods)
-    loop.until(steps)
+
+    def earlier() -> tuple[Run, Any]:
+        found = folder and folder.resume()
+        return (found[0], found[2]) if found else (step.start(key, params, state), None)
+
+    try:
+        loop.until(steps)
+    except nonfinite.NonFiniteError as error:
+        # A bad gradient shows a step late, when the arrays that gave it are gone.
+        repeatable = jax.process_count() == 1 and not isinstance(batches, Iterator)
+        if error.parameters and repeatable and (folder or error.step <= save_every):
+            nonfinite.find_gradient(error, step, earlier, Feed(batches), history)
+        raise
     return Result(loop.run, history)
 
 

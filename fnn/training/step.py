@@ -11,15 +11,16 @@ import optax
 from jax.sharding import Mesh
 
 from fnn.core import keys
-from fnn.core.config import Config, Wrapper, _checked
+from fnn.core.config import Config, Wrapper
 from fnn.core.errors import ConfigError, ShapeError, describe
-from fnn.core.fields import Size
-from fnn.core.parts import Param, Tree
+from fnn.core.fields import Size, checked
+from fnn.core.parts import Tree
 from fnn.core.scope import Scope
 from fnn.tools.paths import Where
 from fnn.tools.sharding import shardings_like
-from fnn.tools.trees import by_path, from_paths, merge, misfits, split
+from fnn.tools.trees import by_path, declared, from_paths, merge, misfits, require_model, split
 from fnn.training import feeding, layout, objective
+from fnn.training.arguments import require_function
 from fnn.training.history import Table
 from fnn.training.objective import Loss, Metrics
 
@@ -65,13 +66,13 @@ class Step:
         rules: Any = None,
         batch_axes: str | Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(model, Config):
-            raise ConfigError(f"got {describe(model)} as the model, wanted an fnn.Config")
+        require_model(model)
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise ConfigError(f"got {describe(optimizer)}, wanted an optimizer: optax.adam(1e-3)")
+        require_function(loss, "loss", "apply", "params", "state", "batch", "key")
         self._model, self._loss, self._trainable = model, loss, trainable
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._accumulate = _checked("accumulate", accumulate, Size)
+        self._accumulate = checked("accumulate", accumulate, Size)
         self._layout = layout.choose(model, mesh, rules, batch_axes)
         self._programs: dict[Any, Any] = {}
 
@@ -95,9 +96,10 @@ class Step:
 
     def shapes(self, key: Any, params: Tree | None = None, state: Tree | None = None) -> Run:
         """What `start` gives, as `ShapeDtypeStruct`s with their shardings. It allocates nothing."""
-        wanted = {"/".join(leaf.path): leaf.shape for leaf in self._model._leaves(Param)}
+        wanted = declared(self._model)
         if params is None:
-            params = from_paths({p: jax.ShapeDtypeStruct(s, np.float32) for p, s in wanted.items()})
+            types = {p: jax.ShapeDtypeStruct(x.shape, np.float32) for p, x in wanted.items()}
+            params = from_paths(types)
         if faults := misfits(by_path(params), wanted, "params"):
             raise ShapeError("\n  ".join(["the params do not fit the model", *faults]))
         jax.eval_shape(keys.seed, typed(key))
@@ -135,16 +137,14 @@ class Step:
         return table.means()
 
     def _placed(self, batch: Any, accumulate: int) -> Any:
-        if accumulate * self._layout.parts > 1:
-            layout.check_rows(batch, accumulate, self._layout.parts)
+        layout.check_rows(batch, accumulate, self._layout.parts)
         return self._layout.feed(batch)
 
     def _places(self, run: Run) -> Any:
         """The sharding of each of a run's arrays; None without a mesh."""
         if self._layout.params is None:
             return None
-        by_name = by_path(self._layout.params)
-        trained, frozen = (from_paths({p: by_name[p] for p in by_path(x)}) for x in run[:2])
+        trained, frozen = divided(self._layout.params, run)
         opt_state = shardings_like(_bare(run.opt_state), _bare(run.trained, trained))
         everywhere = jax.tree.map(lambda _: self._layout.replicated, run)
         return everywhere._replace(trained=trained, frozen=frozen, opt_state=opt_state)
@@ -172,11 +172,13 @@ class Step:
         # Copies, and of no weak type: those would compute differently after a checkpoint.
         return jax.tree.map(lambda x: jnp.array(x, jax.typeof(x).dtype), run)
 
-    def _gradient(self, run: Run, batch: Any, places: Any = None) -> Any:
+    def _measure(self, params: Tree, state: Tree, batch: Any, key: Any) -> Any:
         apply = self._model.apply.with_options(train=True)
+        return objective.measure(self._loss, apply, params, state, batch, key)
 
+    def _gradient(self, run: Run, batch: Any, places: Any = None) -> Any:
         def of_trained(trained: Tree, *rest: Any) -> Any:
-            return objective.measure(self._loss, apply, merge(trained, run.frozen), *rest)
+            return self._measure(merge(trained, run.frozen), *rest)
 
         def place(grads: Tree) -> Tree:
             return self._layout.constrain(grads, places) if places else grads
@@ -213,6 +215,13 @@ class _Inference(Wrapper, abstract=True):
 def _changing(run: Run) -> Run:
     """The arrays that a step overwrites. Frozen ones stay the caller's, and are never copied."""
     return Run(run.trained, {}, run.state, run.opt_state, None, run.step, run.halted)
+
+
+def divided(params: Tree, like: Run) -> tuple[Tree, Tree]:
+    """A tree with an entry for each parameter, in the parts that a run trains and freezes."""
+    entries = by_path(params)
+    trained, frozen = (from_paths({p: entries[p] for p in by_path(part)}) for part in like[:2])
+    return trained, frozen
 
 
 def typed(key: Any) -> Any:

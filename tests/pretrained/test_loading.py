@@ -179,7 +179,9 @@ def test_missing_and_broken_files_are_refused(folder, tmp_path):
         refused(message)
     file = folder() / weights.SINGLE
     file.write_bytes(file.read_bytes()[:-8])
-    refused("cannot be read as safetensors")
+    refused("truncated")
+    file.write_text("version https://git-lfs.github.com/spec/v1")
+    refused("git lfs pull")
     with pytest.raises(fnn.ConfigError, match="wanted a float"):
         load(tmp_path, dtype="int8")
 

@@ -126,6 +126,19 @@ def test_similar_prompts_share_a_compilation(lm, compilations):
     assert compilations == []
 
 
+def test_with_a_cache_length_a_growing_prompt_compiles_once(compilations):
+    body = fnn.TransformerEncoder(8, 8, 2, 1, mask="causal", rotary=fnn.Rotary(512, 4))
+    model = fnn.Sequential(fnn.Embedding(50, 8), body, fnn.Linear(8, 50))
+    params, ids = model.init(KEY)[0], np.random.default_rng(0).integers(50, size=(2, 300))
+    wanted = [fnn.generate(model, params, ids[:, :length], 8) for length in (150, 300)]
+    fnn.generate(model, params, ids[:, :5], 8, cache_length=256)
+    compilations.clear()
+    got = [fnn.generate(model, params, ids[:, :150], 8, cache_length=256)]
+    assert compilations == []
+    got.append(fnn.generate(model, params, ids, 8, cache_length=256))  # the cache doubles
+    jax.tree.map(np.testing.assert_array_equal, got, wanted)
+
+
 def test_a_layer_that_ignores_padding_gets_none():
     lm = language_model(RunningSum())
     np.testing.assert_array_equal(fnn.generate(*lm, PROMPTS, 5), by_full_passes(*lm, PROMPTS, 5))
@@ -157,7 +170,7 @@ def test_the_callers_state_survives():
         (PROMPTS, {"mask_pad": np.ones((2, 6), int)}, "attention_mask == 0"),
         (PROMPTS, {"top_k": 3}, "pass a temperature"),
         (PROMPTS, {"temperature": 1}, "needs a key"),
-        (PROMPTS, {"temprature": 1}, "no layer takes the keyword 'temprature'"),
+        (PROMPTS, {"temprature": 1}, "'temprature'. Did you mean 'temperature'"),
         (PROMPTS, {"positions": PROMPTS}, "cannot take it"),
     ],
 )

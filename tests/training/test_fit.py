@@ -98,6 +98,18 @@ def test_a_nan_loss_stops_the_run_with_its_step_and_layer():
     assert np.isfinite(error.run.params["head"]["weight"]).all()
 
 
+@pytest.mark.parametrize("save_every", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_nan_gradient_is_traced_to_its_layer_by_a_replay(save_every, tmp_path):
+    length = fnn.Lambda(fnn.register(lambda x: jnp.sqrt(x * x), "length"))
+    model = fnn.Sequential(up=fnn.Linear(4, 1, bias=False), length=length)
+    epoch = [toy.batch(step) for step in range(9)]
+    epoch[5]["x"][0] = 0  # the loss is finite there, and its gradient is not
+    options = {"checkpoints": tmp_path, "save_every": save_every} if save_every else {}
+    with pytest.raises(NonFiniteError, match=r"step 6\b.*length \(Lambda\).*backward") as caught:
+        toy.fit(model, batches=epoch, steps=9, **options)
+    assert caught.value.parameters == ["up/weight"]
+
+
 @pytest.mark.slow
 def test_a_nan_in_the_data_is_named():
     def batches(step):
@@ -119,6 +131,11 @@ def test_a_nan_in_the_data_is_named():
         ({"model": LINE.apply}, "wanted an fnn.Config"),
         ({"optimizer": optax.adam}, "wanted an optimizer"),
         ({"batches": toy.batch(0)}, "wanted a function of the step or an iterable"),
+        ({"batches": (np.ones((2, 4)), np.ones(2))}, "put it in a list"),
+        ({"batches": lambda: toy.batch(0)}, r"a function of \(step\)"),
+        ({"callback": lambda step, metrics: None}, r"a function of \(report\)"),
+        ({"loss": fnn.Mse()}, r"a function of \(apply, params, state, batch, key\)"),
+        ({"eval_batches": np.ones((2, 4))}, "wanted a list of batches"),
         ({"batches": []}, "batches is empty"),
         ({"batches": [{"text": "abc"}]}, "wanted only arrays"),
         ({"eval_batches": iter([])}, "more than once"),

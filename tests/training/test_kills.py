@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import threading
+import time
 
 import jax
 import numpy as np
@@ -41,6 +42,10 @@ def train(folder, source, end, seed):
     toy.fit(toy.NET, optax.adam(0.01), batches=batches, callback=callback, **options)
 
 
+def save_a_large_file(folder):
+    fnn.save_arrays(f"{folder}/large", {"weight": np.ones(100_000_000, np.float32)})
+
+
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     cache = tmp_path_factory.mktemp("compiled")
@@ -67,6 +72,19 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit(start, tmp_path, source
     assert_ends_as_one_run_does(start, tmp_path, source)
 
 
+def test_a_kill_while_the_file_is_written_leaves_nothing_behind_for_good(start, tmp_path):
+    def files():
+        return [name for _, _, names in os.walk(tmp_path) for name in names]
+
+    process = start(tmp_path)
+    while process.poll() is None and len(files()) < 2:  # our draft, and safetensors' own
+        time.sleep(0.001)
+    process.kill()
+    toy.finish(process, -signal.SIGKILL)
+    toy.fit(checkpoints=tmp_path)
+    assert os.listdir(tmp_path) == ["step-00000004.safetensors"]
+
+
 def test_sigterm_saves_before_leaving(start, tmp_path):
     output = toy.finish(start(tmp_path / "killed", "function", "terminate", 0), -signal.SIGTERM)
     newest = max((tmp_path / "killed").iterdir())
@@ -75,4 +93,4 @@ def test_sigterm_saves_before_leaving(start, tmp_path):
 
 
 if __name__ == "__main__":
-    train(*sys.argv[1:])
+    (train if sys.argv[2:] else save_a_large_file)(*sys.argv[1:])
