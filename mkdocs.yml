@@ -57,6 +57,7 @@ nav:
   - concepts.md
   - writing-a-layer.md
   - migrating.md
+  - mistakes.md
   - Layers:
       - layers/basic.md
       - layers/activations.md
