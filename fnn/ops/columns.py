@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import largest_divisor, sealed
+from fnn.ops.tuning import largest_divisor, rearranged, sealed
 from fnn.ops.windows import Ints, Window, spread, taps
 
 BLOCK = 2**20  # elements
@@ -100,4 +100,4 @@ def weight_gradient(window: Window, x: jax.Array, dy: jax.Array) -> jax.Array:
     total = sum_over_blocks(block, most, x, jnp.moveaxis(dy, window.channel_axis, -1))
     # The taps that shift `dy` come in reverse.
     total = total.reshape(windows[0].size, channels, windows[1].size, outputs)[:, :, ::-1]
-    return total.transpose(3, 1, 0, 2).reshape(outputs, channels, *window.kernel).astype(x.dtype)
+    return rearranged("hiwo->oihw", total).reshape(outputs, channels, *window.kernel).astype(x.dtype)

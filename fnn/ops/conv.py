@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnn.ops import columns
-from fnn.ops.linear import linear
+from fnn.ops import columns, winograd
+from fnn.ops.linear import linear, outer_sum
 from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned, is_large, sealed
@@ -19,6 +19,7 @@ MIN_POINTWISE = 2**16  # elements of the input
 MIN_DEPTHWISE_COLUMNS = 2**10
 MIN_DENSE_COLUMNS = 2**17
 MIN_DENSE_POSITIONS = 2**9  # with fewer, rearranging the weight's gradient costs too much
+MIN_HEAVY_WEIGHT = 2**15
 DEPTHWISE_BLOCK = 8  # examples
 
 
@@ -38,13 +39,16 @@ def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
     if weight.shape[:2] == (channels, 1):
         if window.is_small and is_large(count, MIN_DEPTHWISE_COLUMNS):
             return _depthwise(window, x, weight)
-    elif (
-        weight.shape[1] == channels
-        and window.rank > 1  # XLA's own is as quick along one axis
-        and is_large(count, max(MIN_DENSE_COLUMNS, MIN_DENSE_POSITIONS * channels * window.size))
-        and columns.suit(window, x.shape)
-    ):
-        return _dense(window, x, weight)
+    elif weight.shape[1] == channels and is_large(count, 1):
+        positions = count // (channels * window.size)
+        if winograd.suits(window, x.shape, len(weight)):
+            return _winograd(window, x, weight)
+        if window.is_small and weight.size >= MIN_HEAVY_WEIGHT and positions <= len(weight):
+            return _heavy(window, x, weight)
+        large = count >= MIN_DENSE_COLUMNS and positions >= MIN_DENSE_POSITIONS
+        # Along one axis, XLA's own is as quick.
+        if large and window.rank > 1 and columns.suit(window, x.shape):
+            return _dense(window, x, weight)
     return plain(window, x, weight)
 
 
@@ -102,6 +106,50 @@ def _dense_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Arr
 
 
 _dense = Tuned(plain, lambda *args: (plain(*args), []), _dense_backward, inexact=2)
+_winograd = Tuned(plain, winograd.forward, winograd.backward, inexact=2)
+
+
+# Heavy: a weight larger than the unfolded input. Wins by using the weight as it is stored, which
+# XLA would rearrange on every call. Here the channels come first and the examples last.
+
+
+def _examples_last(window: Window, x: jax.Array) -> jax.Array:
+    return x.transpose(window.channel_axis, *window.axes, 0)
+
+
+def _examples_first(window: Window, x: jax.Array) -> jax.Array:
+    return x.transpose(window.around(range(1, x.ndim - 1), x.ndim - 1, 0))
+
+
+@sealed
+def _unfolded(window: Window, x: jax.Array) -> jax.Array:
+    return jnp.stack(taps(window, x), 1).reshape(len(x) * window.size, -1)
+
+
+def _heavy_forward(window: Window, x: jax.Array, weight: jax.Array) -> Any:
+    last, turned = window.replace(channels_last=True), _examples_last(window, x)
+    y = jax.lax.collapse(weight, 1) @ _unfolded(*_padded(last, turned))
+    y = y.reshape(-1, *window.output_space(x.shape), len(x))
+    return _examples_first(window, y).astype(x.dtype), []
+
+
+@sealed
+def _heavy_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> Any:
+    last, weight = window.replace(channels_last=True), arrays[1]
+    x, dy = (_examples_last(window, widen(a)) for a in (arrays[0], dy))
+    rows = jax.lax.collapse(dy, 1)
+    d_weight = rows @ _unfolded(*_padded(last, x)).T
+    parts = outer_sum(jax.lax.collapse(widen(weight), 1), rows)
+    dx = _gathered(last, x.shape, parts.reshape(len(x), window.size, *dy.shape[1:]))
+    return [a.astype(weight.dtype) for a in (_examples_first(window, dx), d_weight.reshape(weight.shape))]
+
+
+@sealed
+def _gathered(window: Window, shape: Any, parts: jax.Array) -> jax.Array:
+    return spread(window, shape, lambda index, shift: shift(parts[:, index]))
+
+
+_heavy = Tuned(plain, _heavy_forward, _heavy_backward, inexact=2)
 
 
 # Depthwise. Wins as shifted multiply-adds: XLA runs one small convolution for each channel.

@@ -74,6 +74,12 @@ def sealed(function: Function) -> Function:
     return run
 
 
+def rearranged(axes: str, x: jax.Array) -> jax.Array:
+    """A sealed transpose, such as "ab->ba". Unless it is flattened, XLA leaves it to the reader."""
+    flat = sealed(lambda axes, x: jnp.einsum(axes, x).ravel())(axes, x)
+    return flat.reshape([x.shape[axes.index(axis)] for axis in axes[-x.ndim :]])
+
+
 def is_large(size: Any, least: int) -> bool:
     """Whether a size is known, and at least `least`."""
     return isinstance(size, int) and size >= least
