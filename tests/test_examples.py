@@ -41,7 +41,8 @@ def test_a_notebook_runs(path, monkeypatch):
 @pytest.mark.hub
 def test_chat_answers():
     needs.library("tokenizers")
-    assert "Paris" in run("chat.py", typed="What is the capital of France? Be brief.\n")
+    answers = run("chat.py", typed="What is the capital of France? Be brief.\nAnd of Spain?\n")
+    assert re.search("Paris.*> .*Madrid", answers, re.DOTALL)
 
 
 @pytest.mark.hub

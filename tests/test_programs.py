@@ -1,7 +1,5 @@
 """The four programs with loops and layers of their own learn, in fewer steps than their default."""
 
-import os
-import pathlib
 import re
 import subprocess
 import sys
@@ -9,9 +7,9 @@ import sys
 import pytest
 
 from tests import needs
+from tests.test_examples import run
 
 pytestmark = pytest.mark.slow
-ROOT = pathlib.Path(__file__).parents[1]
 
 WITHOUT_FNN = """
 import pathlib, sys, jax, numpy as np
@@ -24,32 +22,26 @@ print(*("".join(np.where(line, "#", ".")) for row in drawn.swapaxes(0, 2) for li
 """
 
 
-def python(*arguments):
-    environment = os.environ | {"XLA_FLAGS": ""}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.check_output(command, env=environment, text=True, cwd=ROOT / "examples")
-
-
 def figures(pattern, output):
     return map(float, re.search(pattern, output, re.DOTALL).groups())
 
 
 def test_diffusion_draws_frames_and_its_export_draws_the_same_without_fnn(tmp_path):
     needs.library("flatbuffers")
-    output = python("diffusion.py", "--steps", 600, "--export", file := tmp_path / "sampler")
+    output = run("diffusion.py", "--steps", "600", "--export", file := tmp_path / "sampler")
     exact, distinct = figures(r"(\d+) of 100 .* (\d+) distinct", output)
     assert exact >= distinct >= 20
-    assert python("-c", WITHOUT_FNN, file).split() == output.split()[: 6 * 8]
+    drawn = subprocess.check_output([sys.executable, "-c", WITHOUT_FNN, file], text=True)
+    assert drawn.split() == output.split()[: 6 * 8]
 
 
 def test_maml_adapts_in_one_step():
-    before, after = figures(r"([\d.]+) before.* ([\d.]+) after", python("maml.py", "--steps", 2000))
+    before, after = figures(r"([\d.]+) before.* ([\d.]+) after", run("maml.py", "--steps", "2000"))
     assert after < before / 3
 
 
 def test_the_ensemble_agrees_only_near_its_data():
-    output = python("ensemble.py", "--steps", 300)
+    output = run("ensemble.py", "--steps", "300")
     accuracy, near, far = figures(r"accuracy: ([\d.]+)%.* on ([\d.]+)%.*, ([\d.]+)%", output)
     assert accuracy > 95
     assert near < 10
@@ -57,5 +49,5 @@ def test_the_ensemble_agrees_only_near_its_data():
 
 
 def test_the_encoder_decoder_rewrites_dates():
-    [right] = figures(r"right: ([\d.]+)%", python("encoder_decoder.py", "--steps", 700))
+    [right] = figures(r"right: ([\d.]+)%", run("encoder_decoder.py", "--steps", "700"))
     assert right > 80

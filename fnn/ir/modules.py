@@ -138,7 +138,8 @@ def _separably(pool: Callable[[jax.Array, Axes], jax.Array], x: jax.Array, axes:
     return jnp.moveaxis(pooled.reshape(*y.shape[:-1], pooled.shape[-1]), -1, 2)
 
 
-def _along(window: Window, axes: Axes) -> Window:
+def along(window: Window, axes: Axes) -> Window:
+    """The window on some of its axes."""
     parts = window.kernel, window.stride, window.dilation, window.padding
     chosen: list[Any] = [tuple(part[axis] for axis in axes) for part in parts]
     return Window(*chosen)
@@ -192,7 +193,7 @@ def _route(x: jax.Array, grad: jax.Array, indices: jax.Array) -> jax.Array:
 
 def _max_pool(op: Function, whole: Window, x: jax.Array) -> jax.Array:
     def pool(x: jax.Array, axes: Axes) -> jax.Array:
-        window, x = _evened(_along(whole, axes), x, -jnp.inf)
+        window, x = _evened(along(whole, axes), x, -jnp.inf)
         name, sizes = f"MaxPool{window.rank}d", _pool_sizes(window)
 
         def find(x: Any) -> Any:
@@ -212,7 +213,7 @@ def _avg_pool(op: Function, options: Any, x: jax.Array) -> jax.Array:
     counted = options.count_include_pad
 
     def pool(x: jax.Array, axes: Axes) -> jax.Array:
-        window, x = _evened(_along(options.window, axes), x)
+        window, x = _evened(along(options.window, axes), x)
         part = dataclasses.replace(options, window=window, overhang=(0,) * window.rank)
         sizes = _pool_sizes(window) | {"count_include_pad": counted}
         return _linear(f"AvgPool{window.rank}d", op, part, x, **sizes)

@@ -29,11 +29,8 @@ def _elementwise(
     for key, x in tensors.items():
         small = b.source(x, "Expand")
         flat = b.source(small, "Reshape")
-        small = (
-            flat
-            if (1,) * (len(small.shape) - len(flat.shape)) + flat.shape == small.shape
-            else small
-        )
+        if (1,) * (len(small.shape) - len(flat.shape)) + flat.shape == small.shape:
+            small = flat
         if np.broadcast_shapes(*(t.shape for t in (tensors | {key: small}).values())) == out.shape:
             tensors[key] = small
     shape = np.broadcast_shapes(*(x.shape for x in tensors.values()))
@@ -185,10 +182,8 @@ def _reshape(b: Builder, eqn: Any, x: Tensor) -> Tensor:
 
 
 def _broadcast(b: Builder, eqn: Any, x: Tensor) -> Tensor:
-    sizes, shape = (
-        dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True)),
-        _out(eqn).shape,
-    )
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], x.shape, strict=True))
+    shape = _out(eqn).shape
     if list(sizes) != sorted(sizes):
         raise Unnamed
     axes = range(min(sizes, default=len(shape)), len(shape))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnn.ir.modules import embedding
+from fnn.ir.modules import Axes, along, embedding
 from fnn.ir.nodes import Unnamed
 from fnn.ir.recording import Function, record
 from fnn.ops.average import Averaging, avg_pool
@@ -19,8 +19,6 @@ from fnn.ops.conv import conv
 from fnn.ops.conv_transpose import Transposed, conv_transpose
 from fnn.ops.pool import max_pool
 from fnn.ops.windows import Window
-
-Axes = Sequence[int]
 
 
 def _is_float(x: jax.Array) -> bool:
@@ -98,13 +96,12 @@ def _pooled(pool: Function, shape: Any, x: jax.Array, **p: Any) -> jax.Array:
     """Pools the axes on which the window does anything, and takes the others as the batch."""
     ones = (1,) * x.ndim
     kernel, stride, padding = p["window_dimensions"], p["window_strides"], p["padding"]
-    parts = kernel, stride, p.get("window_dilation", ones), padding
+    window = Window(kernel, stride, p.get("window_dilation", ones), padding)
     axes = [a for a in range(x.ndim) if (kernel[a], stride[a], padding[a]) != (1, 1, (0, 0))]
     if not (axes and _is_float(x)) or p.get("base_dilation", ones) != ones or 0 in shape:
         raise Unnamed
-    chosen: list[Any] = [tuple(part[axis] for axis in axes) for part in parts]
     rest = _others(x.ndim, *axes)
-    y = pool(Window(*chosen), _grouped(x, rest[:1], rest[1:], *_each(axes)))
+    y = pool(along(window, axes), _grouped(x, rest[:1], rest[1:], *_each(axes)))
     return _ungrouped(y, shape, rest + axes)
 
 

@@ -184,10 +184,8 @@ class Reader(Builder):
         self.add("Opaque", name, {"inputs": needed, "outputs": outputs}, flow=flow)
         self.nodes[-1].essential = essential
         for carry in flow.carries:
-            carry.inside.parents, carry.last.parents = (
-                [carry.first, carry.next],
-                [carry.inside, *test],
-            )
+            carry.inside.parents = [carry.first, carry.next]
+            carry.last.parents = [carry.inside, *test]
             self._used.update((carry.first, carry.next))
         for whole, part in flow.slices:
             part.parents = [whole]

@@ -12,10 +12,8 @@ from fnn.pretrained.source import Settings
 
 
 def build(s: Settings, head: str) -> TextModel:
-    width, dropout = (
-        s.get(s.first_of("hidden_size", "dim"), Size, 768),
-        s.get("dropout", Probability, 0.1),
-    )
+    width = s.get(s.first_of("hidden_size", "dim"), Size, 768)
+    dropout = s.get("dropout", Probability, 0.1)
     # Sinusoidal positions need no code: the checkpoint stores their table like a trained one.
     embeddings = BertEmbedding(
         s.get("vocab_size", Size, 30522),

@@ -22,10 +22,8 @@ def build(s: Settings, head: str) -> TextModel:
     )
     width = s.get(s.first_of("hidden_size", "n_embd"), Size, 768)
     length = s.get(s.first_of("max_position_embeddings", "n_positions"), Size, 1024)
-    tokens, epsilon = (
-        s.get("vocab_size", Size, 50257),
-        s.get("layer_norm_epsilon", NonNegative, 1e-5),
-    )
+    tokens = s.get("vocab_size", Size, 50257)
+    epsilon = s.get("layer_norm_epsilon", NonNegative, 1e-5)
     mha = MultiHeadAttention(
         width,
         s.get(s.first_of("num_attention_heads", "n_head"), Size, 12),

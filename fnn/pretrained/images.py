@@ -100,10 +100,8 @@ def load_image_processor(name: FilePath, *, revision: str | None = None) -> Imag
         size, crop = (shrunk, (edge, edge)) if edge < UNCROPPED else ((edge, edge), None)
     if isinstance(crop, int):
         s.refuse("crop_size", "a height and a width")
-    channels, normalises = (
-        model.get("num_channels", Literal[1, 3], 3),
-        s.get("do_normalize", bool, True),
-    )
+    channels = model.get("num_channels", Literal[1, 3], 3)
+    normalises = s.get("do_normalize", bool, True)
 
     def each_channel(key: str, hint: Any, off: float) -> tuple[float, ...]:
         value = s.get(key, hint | tuple[hint, ...], 0.5) if normalises else off

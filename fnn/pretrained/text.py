@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fnn.core.errors import CheckpointError, ConfigError, ShapeError, describe
-from fnn.core.fields import Size
+from fnn.core.fields import Size, checked
 from fnn.core.files import FilePath
 from fnn.extras import library
 from fnn.pretrained import chat, vocabulary
@@ -107,8 +107,8 @@ class Tokenizer:
         return [row.lower() for row in rows] if self.lower_case else rows
 
     def _padded(self, rows: Sequence[Any], side: Side | None, multiple: int) -> Batch:
-        options = Settings("Tokenizer", {"side": side, "multiple": multiple})
-        side, multiple = options.get("side", Side, self.padding_side), options.get("multiple", Size)
+        side = self.padding_side if side is None else checked("side", side, Side)
+        multiple = checked("multiple", multiple, Size)
         lengths, limit = [len(row.ids) for row in rows], self.max_length or ENDLESS
         if (longest := max(lengths, default=0)) > limit:
             raise ShapeError(

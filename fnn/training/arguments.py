@@ -1,6 +1,7 @@
-"""Refuses a wrong function or source of batches, before any work is done."""
+"""Refuses a wrong function, source of batches or folder, before any work is done."""
 
 import inspect
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -45,6 +46,13 @@ def require_eval_batches(batches: Any) -> None:
             f"got {describe(batches)} as eval_batches, wanted a list of batches or a loader: "
             "something to go through more than once"
         )
+
+
+def require_folder(path: Any) -> None:
+    """A URL would become a folder on this machine's disk, and be lost with the machine."""
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        wanted = "the path of a local or mounted folder"
+        raise ConfigError(f"got {describe(path)} as checkpoints, wanted {wanted}")
 
 
 def _holds_batches(value: Any) -> bool:

@@ -128,6 +128,7 @@ def fit(
     step = Step(model, optimizer, loss, trainable=trainable, accumulate=accumulate, **options)
     shown, folder = Progress(steps, progress), None
     if checkpoints is not None:
+        arguments.require_folder(checkpoints)
         folder = Folder(checkpoints, keep, model, key, step.shapes(key, params, state))
     if folder and (resumed := folder.resume()):
         run, history, position = resumed
@@ -222,6 +223,18 @@ class _Loop:
 
     def _attend(self, *, last: bool) -> bool:
         """Does what is due after a step, and tells whether the callback wants to stop."""
+        try:
+            stop = self._report(last=last)
+        except Exception as error:
+            # The steps so far are sound. Other processes, though, would not join in a save.
+            if jax.process_count() == 1 and not isinstance(error, nonfinite.NonFiniteError):
+                self._save()
+            raise
+        if self.folder and self._done % self.save_every == 0:
+            self._save()
+        return stop
+
+    def _report(self, *, last: bool) -> bool:
         done, metrics, stop = self._done, {}, False
         due = last or done % self.eval_every == 0
         if self.eval_batches is not None and due and self._evaluated < done:
@@ -238,8 +251,6 @@ class _Loop:
             # Only a truth value stops the run: a logger may return anything, such as a byte count.
             stop = answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
             self._reported = done
-        if self.folder and done % self.save_every == 0:
-            self._save()
         return stop
 
     def _save(self) -> None:

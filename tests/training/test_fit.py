@@ -126,6 +126,8 @@ def test_a_nan_in_the_data_is_named():
         ({"steps": 1e3 + 0.5}, "steps"),
         ({"accumulate": 0}, "accumulate"),
         ({"save_every": 0}, "save_every"),
+        ({"checkpoints": "gs://bucket/run"}, "local or mounted folder"),
+        ({"checkpoints": True}, "local or mounted folder"),
         ({"keep": 0}, "keep"),
         ({"key": 0}, "wanted one key"),
         ({"model": LINE.apply}, "wanted an fnn.Config"),

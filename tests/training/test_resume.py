@@ -147,6 +147,13 @@ def test_a_model_that_cannot_be_saved_is_refused_before_the_first_step(tmp_path)
         toy.fit(model, batches=lambda step: pytest.fail("it began"), checkpoints=tmp_path)
 
 
+@pytest.mark.parametrize("fault", [{"eval_batches": []}, {"callback": lambda report: int("x")}])
+def test_a_failing_evaluation_or_callback_loses_no_step(tmp_path, fault):
+    with pytest.raises(ValueError, match=r"no batches|invalid literal"):
+        toy.fit(checkpoints=tmp_path, **fault)
+    assert names(tmp_path) == ["step-00000004.safetensors"]
+
+
 @slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     def full(_):
