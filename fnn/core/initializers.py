@@ -17,7 +17,7 @@ from fnn.core.storable import Storable, is_ours
 Fans = tuple[int | None, int | None]
 
 # Compiling a generator takes far longer than running it, so small draws share these few sizes.
-_BUCKETS = (2**12, 2**16, 2**19)
+_BUCKETS = (2**14, 2**19)
 
 
 class Initializer(Storable, abstract=True):
@@ -38,7 +38,7 @@ class Initializer(Storable, abstract=True):
         size, drawn = math.prod(shape), tuple(shape)
         if sampler is not _orthogonal and not isinstance(key, jax.core.Tracer):
             # An element's bits depend on its flat index alone, so a longer draw starts the same.
-            drawn = next(((bucket,) for bucket in _BUCKETS if size <= bucket), drawn)
+            drawn = next(((bucket,) for bucket in _BUCKETS if size <= bucket), (size,))
         return _place(_draw(sampler, drawn, key), scale, shift, tuple(shape), jnp.dtype(dtype))
 
     def _recipe(self, fans: Fans) -> tuple[Callable[..., jax.Array] | None, float, float]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fnn.ops.naming import operation
 from fnn.ops.numerics import as_index, widen
-from fnn.ops.tuning import Tuned, is_large, sealed
+from fnn.ops.tuning import Tuned, is_large, rearranged, sealed
 
 MIN_ELEMENTS = 2**17  # of input and output together; smaller arrays stay in the cache
 MIN_WEIGHT = 2**18  # from here on, reading the weight is what a few rows cost
@@ -76,8 +76,9 @@ def _product(turned: bool, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def outer_sum(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a.T @ b` for tall matrices, by a copy of the narrower one: a turned left operand is slow."""
-    if a.shape[1] > b.shape[1]:
-        return jax.lax.optimization_barrier(outer_sum(b, a)).T
+    (rows, n), m = a.shape, b.shape[1]
+    if rows * (n - m) > n * m:  # else turning the result back costs more than it saves
+        return rearranged("mn->nm", outer_sum(b, a))
     return jax.lax.optimization_barrier(a.T) @ b
 
 
