@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnn.core import files
+from fnn.core.config import Config
 from fnn.core.errors import ConfigError, ShapeError, describe
 from fnn.core.scope import observer
 from fnn.ir import costs, table, text
@@ -52,7 +53,7 @@ def trace(fn: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Graph":
     >>> [op.name for op in graph.operations], graph.flops
     (['Matmul', 'Add'], 120)
     """
-    if not callable(fn):
+    if not callable(fn) or isinstance(fn, Config):
         raise ConfigError(f"got {describe(fn)}, wanted a function such as a model's apply")
     arrays, fixed = _split((args, keywords))
 

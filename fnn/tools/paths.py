@@ -12,6 +12,7 @@ import glob
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fnn.core.config import Config
 from fnn.core.errors import ConfigError, describe
 
 Where = str | type | Callable[[str, Any], Any] | Sequence[str | type]
@@ -59,7 +60,7 @@ def _find(parts: Mapping[str, Any], term: Any, below: bool) -> set[str]:
         found = {path for path in parts if matches(term, path, below=below)}
     elif isinstance(term, type):
         found = {path for path, part in parts.items() if isinstance(part, term)}
-    elif callable(term):
+    elif callable(term) and not isinstance(term, Config):
         found = {path for path, part in parts.items() if term(path, part)}
     else:
         raise ConfigError(f"got {describe(term)}, wanted a glob such as '**/bias', or a list")
