@@ -19,6 +19,7 @@ MIN_LENGTH = 128
 MAX_WIDTH = 128
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def attention(
     pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context
 ) -> jax.Array:

@@ -21,6 +21,7 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
+@jax.jit
 def seed(key: jax.Array) -> jax.Array:
     """Two well-mixed words, each of which depends on the whole key."""
     words = jax.random.key_data(key)
@@ -49,6 +50,7 @@ def gain(prob: jax.Array) -> jax.Array:
     return 1 / jnp.where(prob == 1, 1, 1 - prob)
 
 
+@jax.jit
 def dropout(x: jax.Array, key: jax.Array, prob: jax.Array) -> jax.Array:
     """Zeroes each element with probability `prob`, and scales the rest by `1 / (1 - prob)`."""
     if x.ndim == 0:

@@ -1,5 +1,6 @@
 """Affine maps and table lookups."""
 
+import functools
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ FEW_ROWS = 8
 STRIP = 32  # rows of a weight
 
 
+@functools.partial(jax.jit, static_argnames="turned")
 def linear(
     x: jax.Array, weight: jax.Array, bias: jax.Array | None, turned: bool = False
 ) -> jax.Array:

@@ -43,6 +43,7 @@ class Norm(NamedTuple):
         return sums / math.prod(shape[axis] for axis in self.axes)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def normalise(norm: Norm, x: jax.Array, weight: Any, bias: Any) -> tuple[jax.Array, Any]:
     """The result, and the moments that it used. `weight` and `bias` are `[channels]` or None."""
     if not is_large(x.size, MIN_ELEMENTS):
