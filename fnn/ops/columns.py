@@ -100,4 +100,6 @@ def weight_gradient(window: Window, x: jax.Array, dy: jax.Array) -> jax.Array:
     total = sum_over_blocks(block, most, x, jnp.moveaxis(dy, window.channel_axis, -1))
     # The taps that shift `dy` come in reverse.
     total = total.reshape(windows[0].size, channels, windows[1].size, outputs)[:, :, ::-1]
-    return rearranged("hiwo->oihw", total).reshape(outputs, channels, *window.kernel).astype(x.dtype)
+    return (
+        rearranged("hiwo->oihw", total).reshape(outputs, channels, *window.kernel).astype(x.dtype)
+    )

@@ -12,7 +12,7 @@ from fnn.ops.linear import linear, outer_sum
 from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
 from fnn.ops.tuning import Tuned, is_large, sealed
-from fnn.ops.windows import Window, spread, taps
+from fnn.ops.windows import Ints, Window, spread, taps
 
 MIN_POINTWISE = 2**16  # elements of the input
 # Columns are the elements that the windows cover, counted with their overlap.
@@ -40,16 +40,19 @@ def _correlate(window: Window, x: jax.Array, weight: jax.Array) -> jax.Array:
         if window.is_small and is_large(count, MIN_DEPTHWISE_COLUMNS):
             return _depthwise(window, x, weight)
     elif weight.shape[1] == channels and is_large(count, 1):
-        positions = count // (channels * window.size)
-        if winograd.suits(window, x.shape, len(weight)):
-            return _winograd(window, x, weight)
-        if window.is_small and weight.size >= MIN_HEAVY_WEIGHT and positions <= len(weight):
-            return _heavy(window, x, weight)
-        large = count >= MIN_DENSE_COLUMNS and positions >= MIN_DENSE_POSITIONS
-        # Along one axis, XLA's own is as quick.
-        if large and window.rank > 1 and columns.suit(window, x.shape):
-            return _dense(window, x, weight)
+        return _dense_path(window, x.shape, weight, count)(window, x, weight)
     return plain(window, x, weight)
+
+
+def _dense_path(window: Window, shape: Ints, weight: jax.Array, count: int) -> Any:
+    positions = count // math.prod(weight.shape[1:])
+    if winograd.suits(window, shape, len(weight)):
+        return _winograd
+    if window.is_small and weight.size >= MIN_HEAVY_WEIGHT and positions <= len(weight):
+        return _heavy
+    large = count >= MIN_DENSE_COLUMNS and positions >= MIN_DENSE_POSITIONS
+    # Along one axis, XLA's own is as quick.
+    return _dense if large and window.rank > 1 and columns.suit(window, shape) else plain
 
 
 def dimension_numbers(window: Window) -> tuple[str, str, str]:
@@ -141,7 +144,8 @@ def _heavy_backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Arr
     d_weight = rows @ _unfolded(*_padded(last, x)).T
     parts = outer_sum(jax.lax.collapse(widen(weight), 1), rows)
     dx = _gathered(last, x.shape, parts.reshape(len(x), window.size, *dy.shape[1:]))
-    return [a.astype(weight.dtype) for a in (_examples_first(window, dx), d_weight.reshape(weight.shape))]
+    gradients = _examples_first(window, dx), d_weight.reshape(weight.shape)
+    return [gradient.astype(weight.dtype) for gradient in gradients]
 
 
 @sealed

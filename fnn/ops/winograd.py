@@ -18,7 +18,7 @@ from fnn.ops.tuning import largest_divisor, rearranged, sealed
 from fnn.ops.windows import Ints, Window
 
 MIN_CHANNELS = 48  # with fewer, moving the tiles costs what the products save
-MIN_TILES = 96  # of a block; they are the rows of its matmuls
+MIN_TILES = 96  # they are the rows of the matmuls
 BLOCK = 2**20  # elements
 
 _TILE, _SPAN = 4, 6

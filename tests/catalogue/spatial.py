@@ -51,6 +51,10 @@ CASES = [
     large(fnn.Conv2d(16, 16, (3, 2), groups=16, **SKEWED), floats(4, 16, 21, 14)),
     large(fnn.Conv2d(16, 16, (2, 3), groups=16, padding="same", **LAST), floats(4, 11, 14, 16)),
     large(fnn.Conv2d(8, 3, 3, padding="same"), floats(4, 8, 25, 21)),
+    large(fnn.Conv2d(48, 50, 3, padding=(1, 0)), floats(4, 48, 21, 24)),
+    large(fnn.Conv2d(50, 48, 3, padding=(3, 1), **LAST), floats(4, 16, 22, 50)),
+    large(fnn.Conv2d(64, 90, (3, 2), **SKEWED), floats(4, 64, 5, 3)),
+    large(fnn.Conv1d(128, 90, 3, stride=2, **LAST), floats(4, 9, 128)),
     large(fnn.Conv2d(16, 5, 1), floats(4, 16, 33, 35)),
     Case(fnn.Conv3d(2, 3, (2, 1, 3), stride=(1, 2, 1), padding=(1, 0, 1)), floats(4, 2, 3, 4, 5)),
     Case(

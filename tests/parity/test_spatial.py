@@ -100,6 +100,25 @@ def test_conv(seed, rank, large, grouping):
     d.check(layer, reference, d.image(channels))
 
 
+@seeds(4)
+def test_conv_by_winograd(seed):
+    d = Drawn(seed, 2)
+    (channels, out), before, after = d.ints(48, 140), d.ints(0, 3), d.ints(0, 3)
+    layer = d.layer("Conv{}d", channels, out, 3, padding=before + after)
+    x = d.image(channels, d.ints(30, 40)) + 3  # a mean, as after a ReLU
+    d.check(layer, lambda params, x: F.conv2d(padded(x, before, after), **params), x)
+
+
+@seeds(4)
+@ranks(1, 2, 3)
+def test_conv_with_a_weight_larger_than_its_input(seed, rank):
+    d = Drawn(seed, rank)
+    fields = {"stride": d.stride, "dilation": d.dilation, "padding": d.ints(0, 1)}
+    layer = d.layer("Conv{}d", 70, 500, d.kernel, **fields)
+    reference = getattr(F, f"conv{rank}d")
+    d.check(layer, lambda params, x: reference(x, **params, **fields), d.image(70))
+
+
 @seeds(6)
 @ranks(2, 3)
 @pytest.mark.slow
