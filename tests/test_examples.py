@@ -48,6 +48,6 @@ def test_chat_answers():
 @pytest.mark.hub
 def test_lora_lowers_the_held_out_loss_and_merges():
     needs.library("tokenizers")
-    before, after, gap = map(float, re.findall(r"\d+\.\d+", run("lora.py", "--steps", "8"))[-3:])
+    before, after, gap = map(float, re.findall(r"\d+\.\d+", run("lora.py"))[-3:])
     assert after < before - 0.1
     assert gap < 1e-3
