@@ -67,7 +67,9 @@ def _place(drawn: jax.Array, scale: Any, shift: Any, shape: tuple[int, ...], dty
         drawn = drawn[: math.prod(shape)].reshape(shape)
     # Under an outer jit XLA would merge the constants, and round otherwise than an eager call.
     drawn, scale, shift = jax.lax.optimization_barrier((drawn, scale, shift))
-    return (drawn * jnp.float32(scale) + jnp.float32(shift)).astype(dtype)
+    scaled = drawn * jnp.float32(scale)
+    # The select keeps the product and the sum from fusing, which only some programs would do.
+    return (jnp.where(scaled == 0, 0, scaled) + jnp.float32(shift)).astype(dtype)
 
 
 def _orthogonal(key: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
