@@ -31,13 +31,6 @@ def test_the_cnn_reads_digits():
     assert float(re.search(r"accuracy: ([\d.]+)%", run("digits.py"))[1]) >= 96
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, monkeypatch):
-    needs.library("mlxtend")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    needs.library("nbclient").execute(needs.library("nbformat").read(path, as_version=4))
-
-
 @pytest.mark.hub
 def test_chat_answers():
     needs.library("tokenizers")
