@@ -53,6 +53,7 @@ Finite = Annotated[float, Require(math.isfinite, "a finite number")]
 Positive = Annotated[Finite, Require(lambda x: x > 0, "a number above 0")]
 NonNegative = Annotated[Finite, Require(lambda x: x >= 0, "a number of at least 0")]
 Probability = Annotated[float, Require(lambda p: 0 <= p <= 1, "a number from 0 to 1")]
+Dtype = Annotated[np.dtype | str | type, Holds(np.dtype)]
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 F = typing.TypeVar("F", bound=Callable[..., Any])

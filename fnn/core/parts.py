@@ -12,7 +12,7 @@ import numpy as np
 
 from fnn.core import keys
 from fnn.core.errors import ConfigError, describe
-from fnn.core.fields import Count, Size
+from fnn.core.fields import Count, Dtype, Size
 from fnn.core.initializers import Initializer, Orthogonal, Zeros
 from fnn.core.value import Value
 
@@ -66,7 +66,7 @@ class State(Variable):
     """An array that is not trained, such as a running mean. Its dtype defaults to the model's."""
 
     _: KW_ONLY
-    dtype: np.dtype | None = None
+    dtype: Dtype | None = None
 
 
 class Items(dict[str, Any]):

@@ -10,11 +10,10 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fnn.core.config import Wrapper
 from fnn.core.errors import ConfigError, ShapeError, describe, suggest
-from fnn.core.fields import Require, Size
+from fnn.core.fields import Dtype, Require, Size
 from fnn.core.parts import Leaf, Param, Path, Variable, flatten, nest
 from fnn.core.scope import STREAM, Scope
 
@@ -139,7 +138,7 @@ class Precision(Wrapper):
     Norms read their parameters uncast. Side inputs and state are never cast. The innermost wins.
     """
 
-    dtype: Annotated[np.dtype, Require(lambda d: jnp.issubdtype(d, jnp.floating), "a float dtype")]
+    dtype: Annotated[Dtype, Require(lambda d: jnp.issubdtype(d, jnp.floating), "a float dtype")]
 
     def _inner(self, scope: Scope) -> Scope:
         setting = dataclasses.replace(scope.setting, dtype=self.dtype)
