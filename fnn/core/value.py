@@ -102,15 +102,19 @@ class Value:
         return self._build, (self._values(),)
 
     def _source(self) -> Any:
-        """The expression that rebuilds this value: text, or a callee with its arguments."""
-        args, keywords = [], {}
+        """The expression that rebuilds this value: text, or a callee with its arguments.
+
+        The positional ones are a list, or a dict if they may also be given by name.
+        """
+        args, keywords = {}, {}
         for name, field in _fields(type(self)).items():
             value, default = getattr(self, name), _default(field)
             if default is dataclasses.MISSING and not field.kw_only:
-                args.append(value)
+                args[name] = value
             elif typed(value) != typed(default):
                 keywords[name] = value
-        return type(self).__name__, args, keywords
+        own_init = type(self).__init__ is not Value.__init__
+        return type(self).__name__, list(args.values()) if own_init else args, keywords
 
     def __repr__(self) -> str:
         return _render(self, 0)
@@ -158,11 +162,14 @@ def registered_name(fn: Any) -> str | None:
 
 def _render(value: Any, indent: int) -> str:
     source = value._source() if isinstance(value, Value) else None
+    names: list[str] = []
     if isinstance(source, str):
         return source
     if source:
         opening, closing = f"{source[0]}(", ")"
-        items = [("", arg) for arg in source[1]] + [(f"{k}=", v) for k, v in source[2].items()]
+        names = list(source[1]) if isinstance(source[1], dict) else []
+        args = source[1].values() if names else source[1]
+        items = [("", arg) for arg in args] + [(f"{k}=", v) for k, v in source[2].items()]
     elif isinstance(value, Mapping):
         opening, closing, items = "{", "}", [(f"{k!r}: ", v) for k, v in value.items()]
     elif type(value) is tuple:
@@ -175,5 +182,7 @@ def _render(value: Any, indent: int) -> str:
     line = opening + ", ".join(texts) + "," * (opening == "(" and len(texts) == 1) + closing
     if indent + len(line) <= LINE_WIDTH and "\n" not in line:
         return line
+    # A number alone on a line says nothing without its name.
+    texts[: len(names)] = [f"{name}={text}" for name, text in zip(names, texts, strict=False)]
     margin = "\n" + " " * indent
     return opening + "".join(f"{margin}    {text}," for text in texts) + margin + closing

@@ -52,7 +52,8 @@ class Progress:
         if self._since:
             rate = (step - self._since[0]) / max(now - self._since[1], 1e-9)
             left = datetime.timedelta(seconds=round((self._steps - step) / rate))
-            line += f"  {rate:.{0 if rate >= 100 else 2}f} steps/s" + f"  {left} left" * (not last)
+            line += f"  {rate:.{0 if rate >= 100 else 2}f} steps/s"
+            line += f"  {left} left" * (not last and step < self._steps)
         self._since = self._since or (step, now)  # the first step also compiles
         self._drawn, self._drawn_at = step, now
         self._draw(step, printable(line))
@@ -81,8 +82,9 @@ class Progress:
         handle = importlib.import_module("IPython.display").display({}, raw=True, display_id=True)
 
         def draw(step: int, line: str) -> None:
-            bar = f'<progress value="{step}" max="{self._steps}"></progress> {html.escape(line)}'
-            handle.update({"text/html": bar, "text/plain": line}, raw=True)
+            bar = f'<progress value="{step}" max="{self._steps}"></progress>'
+            text = f'<span style="white-space: pre-wrap">{html.escape(line)}</span>'
+            handle.update({"text/html": f"{bar} {text}", "text/plain": line}, raw=True)
 
         return draw
 

@@ -81,6 +81,13 @@ def test_a_long_repr_is_indented():
     assert repr(model) == "Sequential(\n" + "    Linear(100, 100, bias=False),\n" * 3 + ")"
 
 
+def test_an_indented_repr_names_each_field():
+    model = fnn.TransformerEncoder(8, 16, 2, 1, mask=fnn.AttentionMask.Causal, norm_first=True)
+    model = model.with_rotary(fnn.Rotary(64, 4))
+    assert repr(model).startswith("TransformerEncoder(\n    d_model=8,\n    d_ff=16,\n")
+    assert eval(repr(model), vars(fnn).copy()) == model
+
+
 def test_a_registered_lambda_pickles():
     layer = fnn.Lambda(fnn.register(lambda x: x, "identity"))
     assert pickle.loads(pickle.dumps(layer)) == layer

@@ -183,7 +183,8 @@ def test_a_notebook_gets_one_display_and_a_name_stays_text(monkeypatch):
     monkeypatch.setattr(display, "display", lambda *_, **__: handle)
     monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
     show(recorded("<b>"))
-    assert updates == ['<progress value="3" max="6"></progress> step 3/6  loss 0.5  &lt;b&gt; 1']
+    text = '<span style="white-space: pre-wrap">step 3/6  loss 0.5  &lt;b&gt; 1</span>'
+    assert updates == [f'<progress value="3" max="6"></progress> {text}']
 
 
 @pytest.mark.slow
