@@ -21,8 +21,10 @@ theme:
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
+      toggle: { icon: material/weather-night, name: Switch to dark mode }
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+      toggle: { icon: material/weather-sunny, name: Switch to light mode }
 
 extra_css: [site.css]
 
@@ -54,6 +56,7 @@ plugins:
 nav:
   - Home: index.md
   - installing.md
+  - examples.md
   - concepts.md
   - writing-a-layer.md
   - migrating.md
@@ -79,9 +82,9 @@ nav:
   - Reference:
       - reference/core.md
       - reference/layers.md
-      - reference/initializers.md
       - reference/tools.md
       - reference/checkpoint.md
+      - reference/initializers.md
       - reference/training.md
       - reference/pretrained.md
       - reference/ir.md

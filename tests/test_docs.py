@@ -44,6 +44,18 @@ def test_pages(page, tmp_path, monkeypatch):
             exec(compile(block, str(page), "exec"), vars(module))
 
 
+def test_only_blocks_that_download_are_not_run():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    skipped = re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert [block for block in skipped if "fnn.pretrained.load" not in block] == []
+
+
+def test_every_notebook_and_example_is_listed():
+    page = (ROOT / "docs/examples.md").read_text("utf-8")
+    paths = [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("examples/*.py")]
+    assert [path for path in paths if f"/{path.parent.name}/{path.name})" not in page] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#\s]+\.\w+)[^)]*\)", page.read_text("utf-8"))

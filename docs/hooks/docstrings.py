@@ -22,6 +22,9 @@ class Docstrings(griffe.Extension):
         if cls.name in BUILT_BY_FNN and "__init__" in cls.members:
             cls.del_member("__init__")
         if "__signature__" not in vars(real):
+            for member in cls.attributes.values():
+                if "dataclasses.field(" in str(member.value):
+                    member.value = None
             return
         signature, hints = inspect.signature(real), typing.get_type_hints(real)
         if real.__signature__:  # or it has a hand-written constructor

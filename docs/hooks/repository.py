@@ -29,6 +29,7 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **_):
     address = pathlib.PurePath(page.file.src_uri)
     if address.parts[0] == "repository":
+        page.meta["search"] = {"boost": 0.2}  # below the pages that explain the same names
         return markdown
     folder = ROOT if page.is_homepage else DOCS / address.parent
 
