@@ -20,8 +20,9 @@ class Value:
     """Subclassing gives a frozen dataclass that is checked, hashable and a leafless pytree."""
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, init=False, repr=False, eq=False, frozen=True)
-        cls.__setattr__ = _refuse_change  # type: ignore[method-assign, assignment]
+        # `frozen=True` would compile two methods for each class: a quarter of the import's time.
+        dataclasses.dataclass(cls, init=False, repr=False, eq=False)
+        cls.__setattr__ = cls.__delattr__ = _refuse_change  # type: ignore[method-assign, assignment]
         jax.tree_util.register_static(cls)
         own_init = cls.__init__ is not Value.__init__
         cls.__signature__ = None if own_init else _signature(cls)  # type: ignore[attr-defined]
@@ -120,7 +121,7 @@ class Value:
         return _render(self, 0)
 
 
-def _refuse_change(self: Value, name: str, value: Any) -> NoReturn:
+def _refuse_change(self: Value, name: str, value: Any = None) -> NoReturn:
     hint = "replace() gives a changed copy, and a layer declares its children and state in parts()"
     raise dataclasses.FrozenInstanceError(f"cannot set {name!r}: a config is immutable. {hint}")
 

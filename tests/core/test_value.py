@@ -72,6 +72,11 @@ def test_a_wrong_field_is_named(build, message):
         build()
 
 
+def test_a_field_cannot_be_deleted():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        del fnn.Linear(2, 3).bias
+
+
 def test_editors_see_the_signature():
     assert str(inspect.signature(Block)) == "(dim, rate=0.1)"
 
