@@ -1,5 +1,6 @@
 """Shows mkdocstrings what it cannot read from the source: each config's constructor."""
 
+import dataclasses
 import inspect
 import pkgutil
 import re
@@ -21,13 +22,11 @@ class Docstrings(griffe.Extension):
         real = pkgutil.resolve_name(cls.path)
         if cls.name in BUILT_BY_FNN and "__init__" in cls.members:
             cls.del_member("__init__")
-        if "__signature__" not in vars(real):
-            for member in cls.attributes.values():
-                if "dataclasses.field(" in str(member.value):
-                    member.value = None
+        if not dataclasses.is_dataclass(real) or cls.name in BUILT_BY_FNN:
             return
-        signature, hints = inspect.signature(real), typing.get_type_hints(real)
-        if real.__signature__:  # or it has a hand-written constructor
+        signature = inspect.signature(real)
+        if vars(real).get("__signature__"):  # or its source has the constructor
+            hints = typing.get_type_hints(real)
             parameters = [_parameter(p, hints[p.name]) for p in signature.parameters.values()]
             parameters = griffe.Parameters(griffe.Parameter("self"), *parameters)
             cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))

@@ -30,6 +30,12 @@ def on_files(files, config):
         files.append(File.generated(config, f"reference/{name}.md", content="\n\n".join(blocks)))
 
 
+def on_page_markdown(markdown, page, **_):
+    if page.file.src_uri == "reference/burn.md":
+        page.meta["search"] = {"boost": 0.05}  # or its shortcuts rank above the layers
+    return markdown
+
+
 def _defined_in(module, package):
     return [
         name
