@@ -24,7 +24,8 @@ def linear(
     x, weight = (a.astype(jnp.result_type(x, weight)) for a in (x, weight))
     rows = x.size // x.shape[-1]
     large = is_large(rows, 64) and is_large(rows * sum(weight.shape), MIN_ELEMENTS)
-    few = is_large(rows, 1) and is_large(weight.size, MIN_WEIGHT) and (turned or rows <= FEW_ROWS)
+    least = 2 * MIN_WEIGHT if rows == 1 else MIN_WEIGHT  # XLA's own does well with a single row
+    few = is_large(rows, 1) and is_large(weight.size, least) and (turned or rows <= FEW_ROWS)
     return (_tuned if large or few else plain)(turned, x, weight, bias)
 
 
