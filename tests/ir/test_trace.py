@@ -285,8 +285,8 @@ def test_paths_in_a_graph_and_in_a_profile():
         ("deep/*/*/cell", 24, False),
     ]
     encoder = fnn.TransformerEncoder(4, 4, 1, 3)
-    program = jax.jit(encoder.apply).lower(*types(encoder, 5, 4)).as_text(debug_info=True)
-    assert "layers/2/mha/query/dot_general" in program
+    program = jax.jit(encoder.apply).lower(*types(encoder, 5, 4)).compile().as_text()
+    assert "layers/2/mha/query/jit(linear)/dot_general" in program
 
 
 def test_a_hook_sees_each_copy_and_may_replace_outputs():
