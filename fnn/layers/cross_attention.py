@@ -19,7 +19,6 @@ from fnn.layers.dropout import active_prob
 from fnn.layers.linear import Linear
 from fnn.ops import dropout
 from fnn.ops.attention import Context, Pattern
-from fnn.ops.numerics import widen
 
 __all__ = ["CrossAttention"]
 
@@ -134,7 +133,7 @@ class CrossAttention(Config):
         wanted = [*past["key"].shape[:-2], past["key"].shape[-2] // self.n_heads_kv, self.d_context]
         if list(memory.shape) != wanted:
             raise ShapeError(f"got the memory {describe(memory)}, but init_cache saw {wanted}")
-        fingerprint = _fingerprint(memory)
+        fingerprint = dropout.fingerprint(memory)
         stale = fingerprint != past.pop("fingerprint")
         past = {name: sequences.sharded_like(old, stored(name)) for name, old in past.items()}
 
@@ -147,9 +146,3 @@ class CrossAttention(Config):
         keep(now | {"fingerprint": fingerprint})
         shape = *batch, self.n_heads_kv, length, self.d_head
         return now["key"].reshape(shape), now["value"].reshape(shape), length
-
-
-def _fingerprint(x: jax.Array) -> jax.Array:
-    """A hash of every element and its place. It is never 0."""
-    bits = jax.lax.bitcast_convert_type(widen(jax.lax.stop_gradient(x)), jnp.uint32)
-    return dropout._mix(bits ^ dropout._mix(dropout.flat_index(bits.shape))).sum(dtype="uint32") | 1

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from fnn.ops import dropout
 from fnn.ops.attention import Context, Pattern, exponentials, hide, plain
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import Tuned, is_large, largest_divisor
+from fnn.ops.tuning import Tuned, in_blocks, is_large
 
 MIN_SCORES = 2**19  # fewer than these fit in the cache at once
 MIN_QUERIES = 16  # decoding reads each key once anyway
@@ -102,8 +102,6 @@ def _sweep(
     `rows` of its blocks joined along the query axis.
     """
     *batch, groups, heads, queries, keys = shape
-    units = math.prod(batch) * groups
-    together = largest_divisor(units, BLOCK_SCORES // (heads * min(queries, BLOCK_ROWS) * keys))
 
     def pick(x: jax.Array, unit: jax.Array) -> jax.Array:
         own = x.shape[: len(batch)]
@@ -137,9 +135,8 @@ def _sweep(
             pieces.append(rows)
         return carry, jax.tree.map(lambda *x: jnp.concatenate(x, 2), *pieces)
 
-    inputs = jax.tree.map(
-        lambda x: x.reshape(-1, together, *x.shape[1:]), (jnp.arange(units), arrays)
-    )
+    together = BLOCK_SCORES // (heads * min(queries, BLOCK_ROWS) * keys)
+    inputs = in_blocks(together, (jnp.arange(math.prod(batch) * groups), arrays))
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), jax.lax.map(some_heads, inputs))
 
 

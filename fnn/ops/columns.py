@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import largest_divisor, rearranged, sealed
+from fnn.ops.tuning import in_blocks, rearranged, sealed
 from fnn.ops.windows import Ints, Window, spread, taps
 
 BLOCK = 2**20  # elements
@@ -33,8 +33,7 @@ def suit(window: Window, shape: Ints) -> bool:
 
 def sum_over_blocks(function: Callable[..., jax.Array], most: int, *arrays: jax.Array) -> jax.Array:
     """The sum of `function` over blocks of at most `most` examples."""
-    size = largest_divisor(len(arrays[0]), most)
-    blocks = [x.reshape(-1, size, *x.shape[1:]) for x in arrays]
+    blocks = in_blocks(most, arrays)
     zeros = jnp.zeros_like(jax.eval_shape(function, *(x[0] for x in blocks)))
     return jax.lax.scan(lambda total, block: (total + function(*block), None), zeros, blocks)[0]
 
@@ -46,20 +45,16 @@ def _folded(window: Window, shape: Ints, columns: jax.Array) -> jax.Array:
 
 def input_gradient(window: Window, shape: Ints, weight: jax.Array, dy: jax.Array) -> jax.Array:
     """The gradient of an input of this shape, which is the transposed convolution of `dy`."""
-    size = largest_divisor(shape[0], BLOCK // per_example(window, shape))
     matrix = widen(jnp.moveaxis(weight, 1, -1)).reshape(len(weight), -1)
-    last, folded = window.replace(channels_last=True), (size, *window.space(shape), weight.shape[1])
+    last, example = window.replace(channels_last=True), (*window.space(shape), weight.shape[1])
 
     def block(dy: jax.Array) -> jax.Array:
         rows = widen(jnp.moveaxis(dy, window.channel_axis, -1))
-        columns = (rows.reshape(-1, len(weight)) @ matrix).reshape(
-            *rows.shape[:-1], window.size, -1
-        )
-        return jnp.moveaxis(_folded(last, folded, columns), -1, window.channel_axis).astype(
-            dy.dtype
-        )
+        columns = rows.reshape(-1, len(weight)) @ matrix
+        dx = _folded(last, (len(dy), *example), columns.reshape(*rows.shape[:-1], window.size, -1))
+        return jnp.moveaxis(dx, -1, window.channel_axis).astype(dy.dtype)
 
-    return jax.lax.map(block, dy.reshape(-1, size, *dy.shape[1:])).reshape(shape)
+    return jax.lax.map(block, in_blocks(BLOCK // per_example(window, shape), dy)).reshape(shape)
 
 
 @sealed

@@ -10,7 +10,7 @@ import numpy as np
 from fnn.ops import columns
 from fnn.ops.naming import operation
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import Tuned, is_large, largest_divisor
+from fnn.ops.tuning import Tuned, in_blocks, is_large
 from fnn.ops.windows import Window, taps
 
 BLOCK_COLUMNS = 2**18
@@ -88,8 +88,7 @@ def _sample(window: Window, x: jax.Array, moves: jax.Array, scale: jax.Array | f
 
 
 def _blocks(window: Window, x: jax.Array, *others: Any) -> Any:
-    size = largest_divisor(len(x), BLOCK_COLUMNS // columns.per_example(window, x.shape))
-    return jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), (x, *others))
+    return in_blocks(BLOCK_COLUMNS // columns.per_example(window, x.shape), (x, *others))
 
 
 def _forward(window: Window, weight: jax.Array, *arrays: Any) -> tuple[jax.Array, Any]:
@@ -101,9 +100,8 @@ def _backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) ->
     weight, *rest = arrays
 
     def step(total: jax.Array, block: Any) -> tuple[jax.Array, Any]:
-        d_weight, *others = jax.vjp(functools.partial(plain, window), weight, *block[:-1])[1](
-            block[-1]
-        )
+        _, pull = jax.vjp(functools.partial(plain, window), weight, *block[:-1])
+        d_weight, *others = pull(block[-1])
         return total + d_weight, others
 
     total, others = jax.lax.scan(step, widen(jnp.zeros_like(weight)), _blocks(window, *rest, dy))

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnn.ops.numerics import widen
+
 _BITS = 24  # a float32 probability holds no more
 
 
@@ -35,6 +37,12 @@ def flat_index(shape: Sequence[Any]) -> jax.Array:
     for axis, size in enumerate(shape):
         index = index * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
     return index
+
+
+def fingerprint(x: jax.Array) -> jax.Array:
+    """The same hash, of every element and its place. It is never 0."""
+    bits = jax.lax.bitcast_convert_type(widen(jax.lax.stop_gradient(x)), jnp.uint32)
+    return _mix(bits ^ _mix(flat_index(bits.shape))).sum(dtype="uint32") | 1
 
 
 def kept(seed: jax.Array, prob: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:

@@ -85,9 +85,11 @@ def is_large(size: Any, least: int) -> bool:
     return isinstance(size, int) and size >= least
 
 
-def largest_divisor(n: int, most: int) -> int:
-    """The largest size, up to `most`, of blocks that fill `n` exactly. It is at least 1."""
-    return next((size for size in range(min(n, most), 1, -1) if n % size == 0), 1)
+def in_blocks(most: int, arrays: Any) -> Any:
+    """A tree of arrays, each with its first axis cut into equal blocks of at most `most` rows."""
+    rows = len(jax.tree.leaves(arrays)[0])
+    size = next((size for size in range(min(rows, most), 1, -1) if rows % size == 0), 1)
+    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), arrays)
 
 
 def is_ordinary(x: Any) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnn.ops.numerics import widen
-from fnn.ops.tuning import largest_divisor, rearranged, sealed
+from fnn.ops.tuning import in_blocks, rearranged, sealed
 from fnn.ops.windows import Ints, Window
 
 MIN_CHANNELS = 48  # with fewer, moving the tiles costs what the products save
@@ -99,11 +99,10 @@ def _kernels(weight: jax.Array) -> jax.Array:
     return _transform(_KERNELS, rearranged("oik->koi", jax.lax.collapse(widen(weight), 2)))
 
 
-def _in_blocks(window: Window, x: jax.Array, *others: jax.Array) -> list[jax.Array]:
+def _blocks(window: Window, x: jax.Array, *others: jax.Array) -> list[jax.Array]:
     tiles = math.prod(_tiles(window, x.shape))
     rows = max(BLOCK // (_SPAN**2 * window.channels(x.shape)), 2 * MIN_TILES)
-    size = largest_divisor(len(x), rows // tiles)
-    return [widen(a).reshape(-1, size, *a.shape[1:]) for a in (x, *others)]
+    return in_blocks(rows // tiles, [widen(a) for a in (x, *others)])
 
 
 def forward(window: Window, x: jax.Array, weight: jax.Array) -> Any:
@@ -113,7 +112,7 @@ def forward(window: Window, x: jax.Array, weight: jax.Array) -> Any:
         products = _transform(_INPUTS, _cut(window, x)) @ kernels.mT
         return _joined(window, x.shape, _transform(_PRODUCTS, products))
 
-    y = jax.lax.map(block, *_in_blocks(window, x))
+    y = jax.lax.map(block, *_blocks(window, x))
     return jax.lax.collapse(y, 0, 2).astype(x.dtype), []
 
 
@@ -130,6 +129,6 @@ def backward(window: Window, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> 
         total += rearranged("ktc->kct", d_products) @ _transform(_INPUTS, inputs)
         return total, pull_cut(_transform(_INPUTS.T, d_products @ kernels))[0]
 
-    d_kernels, dx = jax.lax.scan(block, jnp.zeros_like(kernels), _in_blocks(window, x, dy))
+    d_kernels, dx = jax.lax.scan(block, jnp.zeros_like(kernels), _blocks(window, x, dy))
     d_weight = rearranged("koi->oik", _transform(_KERNELS.T, d_kernels)).reshape(weight.shape)
     return [dx.reshape(x.shape).astype(x.dtype), d_weight.astype(weight.dtype)]
