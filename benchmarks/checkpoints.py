@@ -6,8 +6,6 @@ Run `python -m benchmarks.checkpoints`. The files go to the folder that TMPDIR n
 import argparse
 import os
 import pathlib
-import resource
-import sys
 import tempfile
 
 import jax
@@ -15,6 +13,7 @@ import numpy as np
 import safetensors.flax
 
 import fnn
+from benchmarks import timing
 from benchmarks.timing import in_turns, machine, new_process
 
 WIDTH = 2048
@@ -48,18 +47,13 @@ SAVES = {"fnn": fnn.save, "safetensors": bare_save}
 LOADS = {"fnn": fnn.load, "safetensors": safetensors.flax.load_file}
 
 
-def peak_bytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
-
-
 def growth(job, name, folder, gigabytes):
     """How far one save or load raises a fresh process's peak memory."""
     args = model_and_params(gigabytes) if job == "save" else ()
     jax.devices()
-    before = peak_bytes()
+    before = timing.resident()
     jax.block_until_ready((SAVES if job == "save" else LOADS)[name](folder / name, *args))
-    return peak_bytes() - before
+    return timing.resident() - before
 
 
 def main():

@@ -6,8 +6,6 @@ python -m benchmarks.pretrained [embedding | loading]
 import argparse
 import functools
 import importlib
-import pathlib
-import re
 import time
 
 import jax
@@ -59,19 +57,13 @@ def embedding():
         )
 
 
-def resident(kind):
-    """Bytes of this process in memory, mapped files included, as Linux counts them."""
-    status = pathlib.Path("/proc/self/status").read_text()
-    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", status)[1])
-
-
 def load_once(name):
     """Seconds, the arrays' size, and the peak above a process that has only started JAX."""
     importlib.import_module("fnn.pretrained")
     jax.device_put(0.0).block_until_ready()
-    idle, start = resident("VmRSS"), time.perf_counter()
+    idle, start = timing.resident("VmRSS"), time.perf_counter()
     arrays = jax.block_until_ready(jax.tree.leaves(fnn.pretrained.load(name)))
-    return time.perf_counter() - start, sum(x.nbytes for x in arrays), resident("VmHWM") - idle
+    return time.perf_counter() - start, sum(x.nbytes for x in arrays), timing.resident() - idle
 
 
 def loading():

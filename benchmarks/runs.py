@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import resource
 import statistics
 import time
 from typing import NamedTuple
@@ -83,7 +82,7 @@ def _start(name, w, mode):
     library = importlib.import_module(f"benchmarks.with_{name.lower()}")
     batch = w.data(np.random.default_rng(0))
     run = library.Run(w, batch) if name == "PyTorch" else JaxRun(library, w, batch)
-    _worker["idle"], began = _peak_resident(), time.perf_counter()
+    _worker["idle"], began = timing.resident("VmRSS"), time.perf_counter()
     run.build()
     step = getattr(run, f"{mode}_step")()
     jax.block_until_ready(step())
@@ -95,17 +94,13 @@ def _measure():
     return timing.median_seconds(_worker["step"], budget=0.5, least=1)
 
 
-def _peak_resident():
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def _memory(name):
     if name == "PyTorch" and (cuda := importlib.import_module("torch").cuda).is_available():
         peak = cuda.max_memory_allocated()
     elif name != "PyTorch" and (usage := jax.devices()[0].memory_stats()):
         peak = usage["peak_bytes_in_use"]
     else:
-        peak = _peak_resident() - _worker["idle"]
+        peak = timing.resident() - _worker["idle"]
     return peak, _worker["run"].temporaries
 
 

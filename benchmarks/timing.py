@@ -1,9 +1,13 @@
 """How every benchmark here measures."""
 
 import concurrent.futures
+import math
 import multiprocessing
 import os
+import pathlib
+import re
 import statistics
+import sys
 import time
 
 import jax
@@ -27,6 +31,17 @@ def in_turns(calls, rounds=5, budget=0.2):
     """Median seconds of each call. They take turns, so that a noisy machine slows all alike."""
     times = [[median_seconds(call, budget) for call in calls] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def resident(kind="VmHWM"):
+    """Bytes of this process in memory, at their peak or, with "VmRSS", now. NaN except on Linux.
+
+    `ru_maxrss` would not do: a new process starts with its parent's.
+    """
+    if sys.platform != "linux":
+        return math.nan
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", status)[1])
 
 
 def new_process():

@@ -9,8 +9,8 @@ jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would roun
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"  # enough for a mirror to fetch a model; no test hangs
 
-# Compiling takes most of the suite's time, and quicker code generation halves it. With XLA_FLAGS empty,
-# tests compile as users do. The examples always do, and in CI so do the hub's models.
+# Compiling takes most of the suite's time, and quicker code generation halves it. With XLA_FLAGS
+# empty, tests compile as users do. The examples always do, and in CI so do the hub's models.
 QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", QUICK + OLD_EMITTERS)
