@@ -14,7 +14,6 @@ import safetensors.flax
 
 import fnn
 from benchmarks import timing
-from benchmarks.timing import in_turns, machine, new_process
 
 WIDTH = 2048
 
@@ -64,10 +63,9 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = pathlib.Path(temporary)
-        # Memory comes first, as a child process starts with its parent's peak.
         for job in ("save", "load") if options.only in (None, "memory") else ():
             for name in SAVES:
-                with new_process() as process:
+                with timing.new_process() as process:
                     grown = process.submit(growth, job, name, folder, options.gigabytes).result()
                 print(f"{job}, {name}: peak memory grows by {grown / 1e9:.2f} GB", flush=True)
         if options.only != "memory":
@@ -76,7 +74,7 @@ def main():
 
 def compare_times(folder, options):
     model, params = model_and_params(options.gigabytes)
-    print(f"{sum(x.nbytes for x in jax.tree.leaves(params)) / 1e9:.2f} GB; {machine()}")
+    print(f"{sum(x.nbytes for x in jax.tree.leaves(params)) / 1e9:.2f} GB; {timing.machine()}")
     calls = {
         "save": [lambda n=n: SAVES[n](folder / n, model, params) for n in SAVES],
         "load": [lambda n=n: LOADS[n](folder / n) for n in LOADS],
@@ -84,7 +82,7 @@ def compare_times(folder, options):
     for save in calls["save"]:
         save()
     for job in [options.only] if options.only else calls:
-        ours, bare = in_turns(calls[job], options.rounds, budget=0)
+        ours, bare = timing.in_turns(calls[job], options.rounds, budget=0)
         print(f"{job}: fnn {ours:.2f} s, safetensors {bare:.2f} s, {ours / bare:.2f}x", flush=True)
 
 
