@@ -17,7 +17,7 @@ from fnn.core.storable import Storable, is_ours
 Fans = tuple[int | None, int | None]
 
 # Compiling a generator takes far longer than running it, so small draws share these few sizes.
-_BUCKETS = (2**14, 2**19)
+_BUCKETS = (2**16, 2**18)
 
 
 class Initializer(Storable, abstract=True):
