@@ -12,6 +12,7 @@ import numpy as np
 
 import fnn
 from benchmarks.workloads import CLASSES, Cnn, Mlp, Recurrent, ResNet
+from fnn.ops.cudnn_attention import has_kernel
 
 
 def mlp(w):
@@ -78,8 +79,11 @@ def config(w):
 
 
 def build(w, key):
-    model = fnn.Precision(config(w), "bfloat16") if getattr(w, "mixed", False) else config(w)
+    mixed = getattr(w, "mixed", False)
+    model = fnn.Precision(config(w), "bfloat16") if mixed else config(w)
     params, apply = model.init(key)
+    if mixed and has_kernel():
+        apply = apply.with_options(attention_kernel="cudnn")
 
     def forward(params, state, batch, key, train):
         masks = {"mask_pad": batch["pad"]} if "pad" in batch else {}

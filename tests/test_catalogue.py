@@ -53,7 +53,7 @@ def test_only_a_cpu_gets_cpu_code(case):
     step, args = training_step(case)
     for platform in "cpu", "cuda", "tpu":
         text = jax.export.export(step, platforms=[platform])(*args).mlir_module()
-        assert (tuning.SCOPES["cpu"] in text) == (case.tuned and platform == "cpu"), platform
+        assert (tuning.SCOPE in text) == (case.tuned and platform == "cpu"), platform
         assert platform == "cpu" or "optimization_barrier" not in text or "remat" in text
 
 

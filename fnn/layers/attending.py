@@ -12,6 +12,7 @@ from fnn.layers import inputs, sequences
 from fnn.layers.segments import Counts
 from fnn.ops import cudnn_attention, dropout
 from fnn.ops.attention import Context, Pattern, plain, weights
+from fnn.ops.blocked_attention import attention
 from fnn.ops.numerics import nan_unless
 from fnn.ops.stored_attention import stored_attention
 
@@ -62,7 +63,7 @@ def _by_cudnn(*operands: Any) -> jax.Array:
     return cudnn_attention.fused(pattern, query, key, value, context)
 
 
-KERNELS: dict[str, Any] = {"auto": cudnn_attention.attention, "cudnn": _by_cudnn, "plain": plain}
+KERNELS: dict[str, Any] = {"auto": attention, "cudnn": _by_cudnn, "plain": plain}
 
 
 class Attending(NamedTuple):

@@ -24,6 +24,7 @@ BLOCK_ROWS = 256
 MAX_BANDS = 4  # each is compiled separately
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def attention(
     pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context
 ) -> jax.Array:

@@ -1,33 +1,18 @@
 """Attention by cuDNN's fused kernel, for an NVIDIA GPU.
 
-Wins because the scores never reach the GPU's memory, and a causal mask or padding skips its keys.
+The scores never reach the GPU's memory, and a causal mask or padding skips its keys. It runs only
+when asked for by name, as it has no forward mode or second derivative.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnn.ops import blocked_attention
 from fnn.ops.attention import Context, Pattern, hide
-from fnn.ops.tuning import Tuned, is_large
 
-MIN_LENGTH = 128
 MAX_WIDTH = 128
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def attention(
-    pattern: Pattern, query: Any, key: Any, value: Any, bias: Any, context: Context
-) -> jax.Array:
-    """`attention.plain`, by the best path for the device."""
-    operands = pattern, query, key, value, bias, context
-    long = is_large(query.shape[-3], MIN_LENGTH) and is_large(key.shape[-3], MIN_LENGTH)
-    fits = long and obstacle(*operands) is None
-    return (_tuned if fits else blocked_attention.attention)(*operands)
 
 
 def obstacle(
@@ -53,7 +38,7 @@ def has_kernel() -> bool:
 
 
 def fused(pattern: Pattern, query: Any, key: Any, value: Any, context: Context) -> jax.Array:
-    """The kernel itself. It has a gradient, but no forward mode or second derivative."""
+    """`attention.plain`, for operands that meet no `obstacle`."""
     (*batch, queries, _, _), keys = query.shape, key.shape[-3]
     only_keys = all(x is None for x in (context.hidden_pairs, context.first, context.last))
     if only_keys and not pattern.causal and context.hidden_keys is not None:
@@ -107,37 +92,3 @@ def _masked(query: Any, key: Any, value: Any, visible: jax.Array) -> jax.Array:
         mask = jnp.broadcast_to(mask, (*batch, *mask.shape[-3:]))
     y = _kernel(query, key, value, mask=mask.reshape(-1, *mask.shape[-3:]))
     return jnp.where(empty[..., :queries, :].swapaxes(-3, -2), 0, y)
-
-
-def _mapped_as_batch(function: Callable[..., Any]) -> Any:
-    """Under `vmap`, gives every operand one more batch axis. JAX's own rule takes few cases."""
-    wrapped = jax.custom_batching.custom_vmap(function)
-
-    @wrapped.def_vmap
-    def rule(size: int, mapped: Any, *arrays: Any) -> Any:
-        def spread(x: jax.Array, mapped: bool) -> jax.Array:
-            return x if mapped else jnp.broadcast_to(x, (size, *x.shape))
-
-        results = wrapped(*jax.tree.map(spread, list(arrays), mapped))
-        return results, jax.tree.map(lambda _: True, results)
-
-    return wrapped
-
-
-def _output_and_pull(pattern: Pattern, context: Context, *arrays: jax.Array) -> Any:
-    return jax.vjp(functools.partial(fused, pattern, context=context), *arrays)
-
-
-def _forward(pattern: Pattern, query: Any, key: Any, value: Any, _: None, context: Any) -> Any:
-    # The same call as in the backward pass, so that XLA runs it once for both.
-    output = _mapped_as_batch(lambda *arrays: _output_and_pull(pattern, *arrays)[0])
-    return output(context, query, key, value), []
-
-
-def _backward(pattern: Pattern, arrays: Any, y: Any, saved: Any, dy: jax.Array) -> Any:
-    query, key, value, _, context = arrays
-    pull = _mapped_as_batch(lambda dy, *arrays: _output_and_pull(pattern, *arrays)[1](dy))
-    return pull(dy, context, query, key, value)
-
-
-_tuned = Tuned(blocked_attention.attention, _forward, _backward, inexact=3, platform="cuda")

@@ -1,10 +1,10 @@
-"""Gives an op a path for one platform, with its own backward pass, at no cost to any transform.
+"""Gives an op a CPU path with a hand-written backward pass, at no cost to any JAX transform.
 
 `jax.custom_vjp` would break forward mode, and a choice made while tracing would send CPU code to a
 GPU. So a tuned op is built from two small primitives:
 
-- `choice` holds two functions of the same arrays. It lowers to the tuned one on a single device
-  of its platform, and to the plain one everywhere else. Its own derivatives are the plain one's.
+- `choice` holds two functions of the same arrays. It lowers to the tuned one on a single CPU
+  device, and to the plain one everywhere else. Its own derivatives are the plain one's.
 - `tangent` is the op's derivative. Forward mode lowers it to the plain definition's; reverse mode
   transposes it into a `choice` between the two backward passes.
 """
@@ -23,7 +23,7 @@ from fnn.core.scope import observer
 
 Function = Callable[..., Any]
 
-SCOPES = {"cpu": "fnn_cpu_path", "cuda": "fnn_cuda_path"}  # mark tuned code in a profile
+SCOPE = "fnn_cpu_path"  # marks tuned code in a profile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Tuned:
     forward: Function
     backward: Function
     inexact: int = 1
-    platform: str = "cpu"
 
     def __call__(self, options: Any, *arrays: Any) -> jax.Array:
         leaves, structure = jax.tree.flatten(arrays)
@@ -50,7 +49,7 @@ class Tuned:
 
 def choose(plain: Function, tuned: Function, options: Any, *arrays: jax.Array) -> jax.Array:
     """`plain(options, *arrays)`, computed by `tuned` on a CPU. Derivatives are those of `plain`."""
-    return _choice(arrays, _Bound(plain, options), _Bound(tuned, options), "cpu")[0]
+    return _choice(arrays, _Bound(plain, options), _Bound(tuned, options))[0]
 
 
 def sealed(function: Function) -> Function:
@@ -144,9 +143,6 @@ class _Call:
         saved = _types(_Bound(_Call.forward, self), tuple(map(_bare_type, leaves)))[1:]
         return self.plain(*leaves), [jnp.zeros(kind.shape, kind.dtype) for kind in saved]
 
-    def choose(self, plain: Function, tuned: Function, leaves: Any) -> list[Any]:
-        return _choice(leaves, _Bound(plain, self), _Bound(tuned, self), self.op.platform)
-
     @property
     def inexact(self) -> int:
         return sum(child.num_leaves for child in self.structure.children()[: self.op.inexact])
@@ -172,12 +168,12 @@ class _Call:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _differentiable(call: _Call, *leaves: Any) -> jax.Array:
-    return call.choose(_Call.plain, _Call.output, leaves)[0]
+    return choose(_Call.plain, _Call.output, call, *leaves)
 
 
 @_differentiable.defjvp
 def _differentiate(call: _Call, leaves: Any, tangents: Any) -> tuple[Any, Any]:
-    outputs = call.choose(_Call.plain_forward, _Call.forward, leaves)
+    outputs = _choice(leaves, _Bound(_Call.plain_forward, call), _Bound(_Call.forward, call))
     [dy] = tangent_p.bind(
         *leaves,
         *outputs,
@@ -185,7 +181,6 @@ def _differentiate(call: _Call, leaves: Any, tangents: Any) -> tuple[Any, Any]:
         plain=_Bound(_Call.push, call),
         pulls=(_Bound(_Call.plain_pull, call), _Bound(_Call.pull, call)),
         linear=call.inexact,
-        platform=call.op.platform,
     )
     return outputs[0], dy
 
@@ -194,12 +189,10 @@ choice_p = Primitive("fnn_choice")
 tangent_p = Primitive("fnn_tangent")
 
 
-def _choice(arrays: Sequence[Any], plain: Function, tuned: Function, platform: str) -> list[Any]:
-    if not all(map(is_ordinary, arrays)):
-        return plain(*arrays)
-    # cuDNN's calls lower only if JAX has found them in a jaxpr first.
-    shown = _traced(tuned, tuple(map(_bare_type, arrays))) if platform == "cuda" else None
-    return choice_p.bind(*arrays, plain=plain, tuned=tuned, platform=platform, shown=shown)
+def _choice(arrays: Sequence[Any], plain: Function, tuned: Function) -> list[Any]:
+    if all(map(is_ordinary, arrays)):
+        return choice_p.bind(*arrays, plain=plain, tuned=tuned)
+    return plain(*arrays)
 
 
 def _bare_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -207,34 +200,25 @@ def _bare_type(x: Any) -> jax.ShapeDtypeStruct:
 
 
 @functools.lru_cache(maxsize=1024)
-def _traced_in(function: Function, types: tuple[Any, ...], *context: Any) -> Any:
-    return jax.make_jaxpr(lambda *arrays: function(*arrays))(*types)
-
-
-def _traced(function: Function, types: tuple[Any, ...]) -> Any:
-    x64 = jax.dtypes.canonicalize_dtype(float)
-    return _traced_in(function, types, x64, jax.sharding.get_abstract_mesh())
+def _cached_types(function: Function, types: tuple[Any, ...], *context: Any) -> list[Any]:
+    return jax.make_jaxpr(lambda *arrays: function(*arrays))(*types).out_avals
 
 
 def _types(function: Function, types: tuple[Any, ...]) -> list[Any]:
-    return _traced(function, types).out_avals
+    x64 = jax.dtypes.canonicalize_dtype(float)
+    return _cached_types(function, types, x64, jax.sharding.get_abstract_mesh())
 
 
 def _lowering(function: Function) -> Any:
     return mlir.lower_fun(lambda *arrays: function(*arrays), multiple_results=True)
 
 
-def _lower_for(
-    target: str, context: Any, *values: Any, plain: Any, tuned: Any, platform: str, **_: Any
-) -> Any:
+def _lower_on_cpu(context: Any, *values: Any, plain: Function, tuned: Function) -> Any:
     # The partitioner would gather every operand of a loop, and it alone knows of `in_shardings`.
     alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
-    # `jax.export` refuses calls to cuDNN, which may change with its version.
-    portable = platform == "cpu" or not context.module_context.lowering_parameters.for_export
-    if not (target == platform and alone and portable and all(map(is_ordinary, context.avals_in))):
+    if not (alone and all(map(is_ordinary, context.avals_in))):
         return _lowering(plain)(context, *values)
-    scope = jax.named_scope(SCOPES[platform])
-    return _lowering(scope(lambda *arrays: tuned(*arrays)))(context, *values)
+    return _lowering(jax.named_scope(SCOPE)(lambda *arrays: tuned(*arrays)))(context, *values)
 
 
 def _run_eagerly(primitive: Primitive, *arrays: Any, **params: Any) -> Any:
@@ -264,16 +248,12 @@ def _jvp(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tu
     return outputs, [zero if no else dy for zero, no, dy in zip(zeros, exact, pushed, strict=True)]
 
 
-def _batch_choice(
-    arrays: Any, axes: Any, *, plain: Function, tuned: Function, platform: str, **_: Any
-) -> Any:
-    outputs = _choice(arrays, _Mapped(plain, tuple(axes)), _Mapped(tuned, tuple(axes)), platform)
+def _batch_choice(arrays: Any, axes: Any, *, plain: Function, tuned: Function) -> Any:
+    outputs = _choice(arrays, _Mapped(plain, tuple(axes)), _Mapped(tuned, tuple(axes)))
     return outputs, [0] * len(outputs)
 
 
-def _batch_tangent(
-    arrays: Any, axes: Any, *, plain: Function, pulls: Any, linear: int, platform: str
-) -> Any:
+def _batch_tangent(arrays: Any, axes: Any, *, plain: Function, pulls: Any, linear: int) -> Any:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     # With every tangent mapped, the transpose of the broadcast sums a shared operand's gradient.
     pairs = zip(arrays[-linear:], axes[-linear:], strict=True)
@@ -284,18 +264,14 @@ def _batch_tangent(
     if not all(map(is_ordinary, arrays)):
         return plain(*arrays), [0]
     pulls = tuple(_Mapped(pull, (*fixed, 0)) for pull in pulls)
-    return tangent_p.bind(*arrays, plain=plain, pulls=pulls, linear=linear, platform=platform), [0]
+    return tangent_p.bind(*arrays, plain=plain, pulls=pulls, linear=linear), [0]
 
 
-def _transpose(
-    cotangents: Any, *arrays: Any, pulls: Any, linear: int, platform: str, **_: Any
-) -> Any:
+def _transpose(cotangents: Any, *arrays: Any, plain: Function, pulls: Any, linear: int) -> Any:
     [dy], residuals = cotangents, arrays[:-linear]
     if type(dy) is ad.Zero:
         return [None] * len(arrays)
-    pairs = zip(
-        arrays[-linear:], _choice([*residuals, dy], pulls[0], pulls[1], platform), strict=True
-    )
+    pairs = zip(arrays[-linear:], _choice([*residuals, dy], *pulls), strict=True)
     return [None] * len(residuals) + [dx if ad.is_undefined_primal(x) else None for x, dx in pairs]
 
 
@@ -307,8 +283,7 @@ for _primitive in choice_p, tangent_p:
     mlir.register_lowering(
         _primitive, lambda context, *values, plain, **_: _lowering(plain)(context, *values)
     )
-for _platform in SCOPES:
-    mlir.register_lowering(choice_p, functools.partial(_lower_for, _platform), platform=_platform)
+mlir.register_lowering(choice_p, _lower_on_cpu, platform="cpu")
 batching.primitive_batchers[choice_p] = _batch_choice
 batching.primitive_batchers[tangent_p] = _batch_tangent
 ad.primitive_transposes[tangent_p] = _transpose
