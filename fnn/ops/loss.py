@@ -79,6 +79,7 @@ def plain(smoothing: float, scores: jax.Array, labels: jax.Array, weights: Any) 
 
 def _forward(smoothing: float, scores: jax.Array, labels: jax.Array, weights: Any) -> Any:
     rows, flat = widen(scores).reshape(-1, scores.shape[-1]), labels.ravel()
+    rows = jax.lax.optimization_barrier(rows)  # or XLA keeps them with and without a head's bias
     # The loss compares the log-sum-exp with these scores, each of which has a part of the mass.
     chosen = jnp.take_along_axis(rows, flat[:, None], -1, mode="clip")
     own, spread = _shares(smoothing, flat, weights)
