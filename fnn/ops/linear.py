@@ -66,7 +66,7 @@ def _forward(turned: bool, x: jax.Array, weight: jax.Array, bias: jax.Array | No
 def _product(turned: bool, x: jax.Array, weight: jax.Array) -> jax.Array:
     """Wins for few rows. XLA repacks a matmul's right operand, slowly if it is turned or wide."""
     rows, depth = x.shape
-    if weight.size >= MIN_WEIGHT and turned and 2 * rows <= depth:
+    if weight.size >= MIN_WEIGHT and turned and rows <= min(len(weight), depth // 2):
         return jax.lax.optimization_barrier(weight @ x.T).T
     if weight.size >= MIN_WEIGHT and not turned and rows <= FEW_ROWS and depth % STRIP == 0:
         strip = STRIP if rows > 1 else depth // 2  # each thread then reads whole rows, in order
