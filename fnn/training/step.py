@@ -195,13 +195,19 @@ class Step:
             old._replace(frozen=frozen, key=key), batch, places and places.trained
         )
         loss = jnp.where(old.halted, jnp.nan, metrics["loss"])
-        updates, opt_state = self._optimizer.update(grads, old.opt_state, old.trained, value=loss)
-        trained = optax.apply_updates(old.trained, updates)
-        new = old._replace(trained=trained, state=state, opt_state=opt_state, step=old.step + 1)
+
+        def updated(old: Run) -> Run:
+            updates, moments = self._optimizer.update(grads, old.opt_state, old.trained, value=loss)
+            trained = optax.apply_updates(old.trained, updates)
+            new = old._replace(trained=trained, state=state, opt_state=moments, step=old.step + 1)
+            return self._layout.constrain(objective.retyped(new, old), places)
+
         # The old arrays are all that is needed to find the cause, so a bad step keeps them.
         ok = jnp.isfinite(loss)
-        new = self._layout.constrain(objective.retyped(new, old), places)
-        new = jax.tree.map(functools.partial(jax.lax.select, ok), new, old)
+        if jax.default_backend() == "cpu":  # where a select makes XLA copy the optimizer's state
+            new = jax.lax.cond(ok, updated, lambda old: old, old)
+        else:  # a GPU would wait for the host to branch
+            new = jax.tree.map(functools.partial(jax.lax.select, ok), updated(old), old)
         return new._replace(halted=~ok), metrics | {"loss": loss}
 
 
