@@ -26,8 +26,10 @@ def ctc(
     # The states are the labels, with a blank before, between and after them.
     states = _padded(labels, blank, 1, min(1, labels.shape[-1]), 1)
     skips = jnp.where(states == _shifted(states, 2, blank), _NEVER, 0).astype(log_p.dtype)
-    emitted = _floored(jnp.take_along_axis(log_p, states[..., None, :], -1, mode="clip"))
+    # Whole rows of time, so that the gradient's scatter adds vectors and not single numbers.
+    emitted = _floored(jnp.take_along_axis(log_p.mT, states[..., None], -2, mode="clip")).mT
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # saves one lattice, and not several
     def step(alpha: jax.Array, frame: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         emitted, active = frame
         arrived = _log_sum(alpha, _shifted(alpha, 1), _shifted(alpha, 2) + skips)
