@@ -37,6 +37,18 @@ def test_steps_equal_a_loop_written_by_hand():
     assert (run.step, metrics["weight"], set(metrics)) == (3, 8, {"loss", "weight", "bias"})
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])  # one branches, and the other selects
+def test_a_loss_that_is_not_finite_halts_the_run_and_keeps_its_arrays(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    step = Step(NET, optax.adam(0.01), toy.loss)
+    run, _ = step(step.start(KEY), toy.batch(0))
+    before = jax.tree.map(np.array, (run.params, run.state, run.opt_state))
+    for batch in toy.batch(1) | {"y": np.full((8, 1), np.nan, np.float32)}, toy.batch(2):
+        run, metrics = step(run, batch)
+        assert run.halted and run.step == 1 and np.isnan(metrics["loss"])
+        jax.tree.map(np.testing.assert_array_equal, (run.params, run.state, run.opt_state), before)
+
+
 def padded_loss(apply, params, state, batch, key):
     error = jnp.where(batch["real"], apply(params, batch["x"])[..., 0] - batch["y"], 0)
     count = batch["real"].sum()
