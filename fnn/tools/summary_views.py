@@ -19,7 +19,7 @@ HEADER = ("path", "layer", "output", "parameters", "bytes", "FLOPs")
 STYLE = """
 .fnn-summary { font: 12.5px/1.75 ui-monospace, monospace; overflow-x: auto; max-width: 90em; }
 .fnn-summary .fnn-row { display: grid; column-gap: 1.2em; min-width: 60em; box-sizing: border-box;
-  grid-template-columns: minmax(0, 6fr) minmax(0, 5fr) minmax(0, 5fr) 8.5em 5em 5.5em;
+  grid-template-columns: minmax(0, 6fr) minmax(0, 6fr) minmax(0, 5fr) 8.5em 5em 5.5em;
   padding: 0 .5em; border-bottom: 1px solid color-mix(in srgb, currentColor 12%, transparent); }
 .fnn-summary .fnn-row > * { overflow-wrap: anywhere; }
 .fnn-summary .fnn-row > :nth-child(n + 4) { text-align: right; }
